@@ -24,7 +24,7 @@ import torch.nn.functional as F
 import unpadded as up
 from compiler.composer import WIDTHS, Composer
 from reference import COMPILED, assert_close, named_tensors
-from unpadded.backends.cpu import native
+from unpadded.backends.cpu import kernel, native
 from unpadded.backends.cpu.threads import Split, Splitter
 
 
@@ -46,6 +46,7 @@ class Case:
     unused: float  # the share of outputs that the loss leaves out
     split: Split | None  # forced, since small cells would never be shared among threads
     pauses: bool
+    packs: bool  # its weights, even for a few tokens
 
     def __str__(self):
         facts = (f"# {name}: {value}" for name, value in vars(self).items() if name != "source")
@@ -104,10 +105,12 @@ class Case:
                 patches.enter_context(patch.object(Splitter, "__call__", self._split))
             if self.pauses:
                 patches.enter_context(patch.object(native, "_WORK_BETWEEN_PAUSES", 0))
+            if self.packs:
+                patches.enter_context(patch.object(kernel.weights, "FEW_ROWS", 0))
             assert_close(self.outcome(backend, self.dtype), self.outcome("eager", self.dtype))
 
-    def _split(self, batch):
-        return self.split._replace(parts=min(self.split.parts, batch.sequences))
+    def _split(self, batch, parts):
+        return self.split._replace(parts=parts or min(self.split.parts, batch.sequences))
 
 
 def random_case(seed):
@@ -159,8 +162,9 @@ def _compose(seed, rng):
         options={"reverse": rng.random() < 0.3, "checkpoint": rng.choice((None,) * 8 + (2, 5))},
         frozen=rng.choice((0, 0, 0, 0.3, 0.7, 1)),
         unused=rng.choice((0, 0, 0.5)),
-        split=rng.choice((None, None, Split(2, False), Split(3, False), Split(1, True))),
+        split=rng.choice((None, None, Split(2, 1), Split(3, 1), Split(1, 2))),
         pauses=rng.random() < 0.3,
+        packs=seed % 2 == 1,
     )
 
 

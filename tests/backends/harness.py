@@ -17,6 +17,7 @@ from unpadded.backends import cpu
 from unpadded.backends.cpu import jit, runtime, target
 from unpadded.backends.cpu.codegen import Module
 from unpadded.backends.cpu.jit import Library
+from unpadded.backends.cpu.runtime.dots import emit_dots
 from unpadded.backends.cpu.runtime.gemm import emit_gemm
 from unpadded.backends.cpu.runtime.pack import emit_pack
 from unpadded.backends.cpu.target import Target, host
@@ -44,9 +45,9 @@ def shaped_like(name):
 
 @functools.cache
 def products(name, element):
-    """`gemm` and `pack` with the tiles of the processor `name`, compiled for this one."""
+    """The products with the tiles of the processor `name`, compiled for this one."""
     module = Module(shaped_like(name))
-    exports = [emit_gemm(module, element), emit_pack(module, element)]
+    exports = [emit(module, element) for emit in (emit_gemm, emit_dots, emit_pack)]
     return Library(str(module), exports, runtime.torch_symbols())
 
 

@@ -116,20 +116,20 @@ def fence_in(monkeypatch, fences):
 
     def take(nbytes):
         memory = fences.take(nbytes)
-        return buffers.Buffer(memory, memory.ctypes.data)
+        return buffers.Buffer(memory, memory.ctypes.data, nbytes)
 
-    def empty(shape, *, dtype, device):
-        return fences.empty([shape] if isinstance(shape, int) else shape, dtype)
+    def new_empty(like, *shape):
+        return fences.empty(shape, like.dtype)
 
     def fenced(loop, batch, inputs, *others):
         inputs = [fences.copy(tensor) for tensor in inputs]
         with monkeypatch.context() as patch:
-            patch.setattr(torch, "empty", empty)
-            patch.setattr(torch, "zeros", lambda *args, **options: empty(*args, **options).zero_())
+            patch.setattr(torch.Tensor, "new_empty", new_empty)
             return call(loop, batch, inputs, *others)
 
     monkeypatch.setattr(native.NativeLoop, "__call__", fenced)
     monkeypatch.setattr(buffers, "take", take)
+    monkeypatch.setattr(buffers, "_LEAST_LENT_BYTES", 0)
     monkeypatch.setattr(buffers, "give_back", lambda buffer: None)
 
 
@@ -137,7 +137,7 @@ def fence_in(monkeypatch, fences):
 @pytest.mark.parametrize("side", ["start", "end"])
 @pytest.mark.parametrize(
     ("cell_type", "sizes"),
-    [(LSTM, (35, 37)), (ElmanLM, (5, 7)), (GRUD, (3, 4)), (DeltaNet, (3, 8))],
+    [(LSTM, (35, 37)), (LSTM, (16, 32)), (ElmanLM, (5, 7)), (GRUD, (3, 4)), (DeltaNet, (3, 8))],
 )
 def test_a_kernel_stays_inside_its_memory_and_reads_none_unwritten(
     cell_type, sizes, side, monkeypatch

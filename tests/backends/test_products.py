@@ -1,4 +1,4 @@
-"""`gemm` and `pack` against torch, with the tiles of every processor.
+"""`gemm`, `dots` and `pack` against torch, with the tiles of every processor.
 
 The matrices hold small whole numbers, so every order of summing gives exactly the same result.
 """
@@ -12,6 +12,7 @@ import torch.nn.functional as F
 
 from backends.harness import TARGETS, Fences, c_function, needs_posix, products, threads
 from unpadded.backends.cpu.codegen import TYPES
+from unpadded.backends.cpu.runtime.dots import COLUMNS, least_depth
 from unpadded.backends.cpu.runtime.gemm import Product, panel_width
 from unpadded.backends.cpu.runtime.pack import Packing
 
@@ -24,8 +25,10 @@ class Routines:
         self.dtype, self.size = dtype, dtype.itemsize
         self.width = panel_width(TARGETS[name], dtype.itemsize)
         element = TYPES[dtype]
-        self._gemm, self._pack = (
-            c_function(products(name, element), f"{kind}_{element}", 1) for kind in ("gemm", "pack")
+        self.least_depth = least_depth(TARGETS[name], dtype.itemsize)
+        self._gemm, self._dots, self._pack = (
+            c_function(products(name, element), f"{kind}_{element}", 1)
+            for kind in ("gemm", "dots", "pack")
         )
 
     def random(self, *shape):
@@ -43,13 +46,14 @@ class Routines:
         return panels
 
     def gemm(self, a, panels, c, accumulate=False, is_descending=False, team_size=1):
+        """Panels that are one column wide go to `dots`."""
         (m, k), n = a.shape, c.shape[1]
         strides = (*a.stride(), panels.stride(1), panels.stride(0), c.stride(0))
         fields = (a.data_ptr(), panels.data_ptr(), c.data_ptr(), *(s * self.size for s in strides))
         team = array("q", [team_size] + [0] * 255)  # whose helpers never come
         options = (accumulate, is_descending, team.buffer_info()[0])
         record = array("q", Product(*fields, m, k, n, *options))
-        self._gemm(record.buffer_info()[0])
+        (self._dots if panels.shape[2] == 1 else self._gemm)(record.buffer_info()[0])
         return c
 
 
@@ -103,6 +107,26 @@ def test_products_are_the_same_on_any_number_of_threads(routines, count):
             assert_multiplies(routines, a, panels, b, True, is_descending=m % 2, team_size=count)
 
 
+def test_dots_on_every_small_shape(routines):
+    depths = range(routines.least_depth, 3 * routines.least_depth + 1)
+    for m, k, n in itertools.product(range(1, 8), depths, range(COLUMNS, 2 * COLUMNS + 2)):
+        a, columns = routines.random(m, k + 1)[:, 1:], routines.random(n, k + 3)[:, 3:]
+        assert_multiplies(routines, a, columns[..., None], columns.T, is_descending=(m + n) % 2)
+
+
+def test_dots_are_the_same_for_a_team(routines):
+    a, columns = routines.random(5, 600), routines.random(333, 600)
+    assert_multiplies(routines, a, columns[..., None], columns.T, team_size=3)
+
+
+def test_dots_count_an_infinite_term_once_and_make_no_nan(routines):
+    k = routines.least_depth + 1
+    for at, side in itertools.product(range(k), (0, 1)):
+        a, columns = operands = torch.ones(2, COLUMNS, k, dtype=routines.dtype)
+        operands[side, 0, at] = torch.inf
+        assert_multiplies(routines, a, columns[..., None], columns.T)
+
+
 def test_pack_on_every_small_shape_and_layout(routines):
     for k, n in itertools.product(range(1, 10), range(1, 2 * routines.width + 2)):
         b = torch.arange(1, k * n + 1, dtype=routines.dtype).view(k, n)
@@ -130,4 +154,15 @@ def test_products_stay_inside_their_operands(routines, side):
         expected = torch.addmm(c, a, b)
         panels = routines.pack(b, fences.empty(routines.panels_of(b).shape, b.dtype))
         assert torch.equal(routines.gemm(a, panels, c, accumulate=True), expected)
+        assert fences.are_intact
+
+
+@needs_posix
+@pytest.mark.parametrize("side", ["start", "end"])
+def test_dots_stay_inside_their_operands(routines, side):
+    depths = (routines.least_depth, routines.least_depth + 1)
+    for m, k, n in itertools.product((1, 5), depths, (COLUMNS, COLUMNS + 1)):
+        fences = Fences(side)
+        a, columns, c = (fences.copy(routines.random(*s)) for s in ((m, k), (n, k), (m, n)))
+        assert torch.equal(routines.gemm(a, columns[..., None], c), a @ columns.T)
         assert fences.are_intact

@@ -23,12 +23,13 @@ class Schedule(NamedTuple):
 
 def schedule(lengths, parts, group, reverse=False):
     tokens, offsets = sum(lengths), np.cumsum([0, *lengths], dtype=np.int64)
-    order = np.argsort(np.negative(lengths), kind="stable").astype(np.int64)
-    memory = np.full(Tables.length(parts, tokens, len(lengths)) + 2 * BORDER, UNTOUCHED, np.int64)
+    memory = np.full(
+        Tables.nbytes(parts, tokens, len(lengths)) // 8 + 2 * BORDER, UNTOUCHED, np.int64
+    )
     tables = memory[BORDER:-BORDER]
-    addresses = [array.ctypes.data for array in (tables, offsets, order)]
+    addresses = [array.ctypes.data for array in (tables, offsets)]
     sizes = (len(lengths), tokens, parts, group, reverse)
-    c_function(runtime.scheduler(), "schedule", 8)(*addresses, *sizes)
+    c_function(runtime.scheduler(), "schedule", 7)(*addresses, *sizes)
     assert {*memory[:BORDER], *memory[-BORDER:]} == {UNTOUCHED}
 
     at = Tables.at(0, parts, tokens)
@@ -95,6 +96,13 @@ def test_a_step_continues_a_prefix_of_the_last_or_starts_a_new_group(schedules):
 def test_no_part_has_more_than_its_share_and_one_sequence(schedules):
     for found in schedules:
         assert max(loads(found)) <= sum(found.lengths) / len(found.parts) + max(found.lengths)
+
+
+def test_sequences_start_longest_first_and_ties_in_the_callers_order(schedules):
+    for found in (found for found in schedules if len(found.parts) == 1):
+        started = dict.fromkeys(sequence for step in found.parts[0] for sequence, _ in step)
+        order = np.argsort(np.negative(found.lengths), kind="stable")
+        assert list(started) == order[: np.count_nonzero(found.lengths)].tolist()
 
 
 def test_equal_lengths_are_shared_evenly():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -51,8 +52,7 @@ class Batch:
         memories: Mapping[int, IndexArray],
     ) -> None:
         self.offsets, self.reverse, self.device, self.memories = offsets, reverse, device, memories
-        self.sequences, self.tokens = len(offsets) - 1, int(offsets[-1])
-        self.schedule: object = None  # a backend's own order, kept here for the backward pass
+        self.sequences, self.tokens = len(offsets) - 1, offsets.item(-1)
 
     def rows(self) -> Rows:
         """A row for each sequence."""
@@ -66,6 +66,7 @@ class Batch:
             return self.offsets[owners + 1] - 1 - tokens
         return tokens - self.offsets[owners]
 
+    @cached_property
     def time_major(self) -> TimeMajor:
         # Longest first, so the sequences still running at any step are a prefix.
         order = (-np.diff(self.offsets)).argsort(kind="stable")

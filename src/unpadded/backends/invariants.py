@@ -32,27 +32,35 @@ class Invariants:
         nodes = ancestors(self._roots, loop.totals)
         used = {node for node in nodes if node.kind == "input"}
         self._inputs = [(at, node) for at, node in enumerate(loop.inputs) if node in used]
-        self._results = [at for at, root in enumerate(self._roots) if root in loop.sums]
         self._steps = [node for node in nodes if node.kind != "input"]
+        read = {arg for node in self._steps for arg in node.args}
+        self._totals = [node for node in loop.totals if node in read]
+        self._are_results = self._roots == loop.sums
 
     def __call__(self, batch: Batch, inputs: Sequence[Tensor], totals: Values) -> list[Tensor]:
-        """Each root as `[rows, size]`."""
-        if not self._roots:
-            return []
-        values = dict(totals)
+        """Each root as `[rows, size]`. One that is a total comes back in the shape that it has."""
+        values = {node: totals[node].view(rows_of(node, batch), node.size) for node in self._totals}
         for at, node in self._inputs:
             values[node] = inputs[at].to(batch.device).reshape(rows_of(node, batch), node.size)
-        with without_autocast(batch.device):
-            compute(self._steps, values, batch.rows())
-        found = [flat(values[root], rows_of(root, batch)) for root in self._roots]
-        # Autograd keeps a gradient as `.grad` and later adds to it in place, so two that are equal,
-        # like those of two biases that are added, must not share their memory.
-        taken = {total.untyped_storage() for total in totals.values()}
-        for at in self._results:
-            if found[at].untyped_storage() in taken:
-                found[at] = found[at].clone()
-            taken.add(found[at].untyped_storage())
-        return found
+        if self._steps:
+            with without_autocast(batch.device):
+                compute(self._steps, values, batch.rows())
+        found = [
+            totals[root] if root in totals else flat(values[root], rows_of(root, batch))
+            for root in self._roots
+        ]
+        return _apart(found) if self._are_results else found
+
+
+def _apart(gradients: list[Tensor]) -> list[Tensor]:
+    """Autograd keeps a gradient as `.grad` and later adds to it in place, so two that are equal,
+    like those of two biases that are added, must not share their memory."""
+    taken = set()
+    for at, gradient in enumerate(gradients):
+        if (storage := gradient.untyped_storage()) in taken:
+            gradients[at] = gradient.clone()
+        taken.add(storage)
+    return gradients
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:

@@ -64,9 +64,7 @@ class TorchLoop:
         saved: Sequence[Tensor],
     ) -> tuple[list[Tensor], list[Tensor]]:
         loop = self.loop
-        if not isinstance(batch.schedule, TimeMajor):
-            batch.schedule = batch.time_major()
-        layout, given = batch.schedule, dict(zip(loop.inputs, inputs, strict=True))
+        layout, given = batch.time_major, dict(zip(loop.inputs, inputs, strict=True))
         fixed = dict(zip(self._fixed, self._prologue(batch, inputs, {}), strict=True))
         totals = {
             node: torch.zeros(

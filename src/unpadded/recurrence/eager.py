@@ -24,7 +24,7 @@ def run_eagerly(
         ys, _ = step(*([made_up_row(leaf) for leaf in part] for part in leaves))
         return [y[:0] for y in ys], [state.clone() for state in leaves.states]
 
-    layout = batch.time_major()
+    layout = batch.time_major
     steps = zip(*(split(take(x, layout.tokens), layout.sizes) for x in leaves.xs), strict=True)
     states: Leaves = [take(state, layout.order) for state in leaves.states]
     statics = [take(static, layout.order) for static in leaves.statics]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -17,12 +18,14 @@ from torch import Tensor
 
 MAX_KEPT_BYTES = 256 * 2**20
 _MAX_KEPT_BUFFERS = 16
+_LEAST_LENT_BYTES = 2**17  # malloc itself keeps smaller blocks at hand
 _ALIGNMENT = 64
 
 
 class Buffer(NamedTuple):
     array: NDArray[np.uint8]
     address: int
+    nbytes: int
 
 
 # Only appended to and popped from, which is safe from any thread, and from a finalizer.
@@ -35,24 +38,26 @@ def take(nbytes: int) -> Buffer:
             buffer = _spare.pop()
         except IndexError:
             break
-        if nbytes <= len(buffer.array) <= 4 * nbytes + 2**16:
+        if nbytes <= buffer.nbytes <= 4 * nbytes + 2**16:
             return buffer
         _spare.appendleft(buffer)
     # With room to spare, since the next batch may be a little larger. Untouched pages are free.
     array = np.empty(nbytes + nbytes // 4 + _ALIGNMENT, np.uint8)
     skipped = -array.ctypes.data % _ALIGNMENT
-    return Buffer(array[skipped:], array.ctypes.data + skipped)
+    return Buffer(array[skipped:], array.ctypes.data + skipped, len(array) - skipped)
 
 
 def give_back(buffer: Buffer) -> None:
-    if len(buffer.array) + sum([len(kept.array) for kept in tuple(_spare)]) > MAX_KEPT_BYTES:
+    if buffer.nbytes + sum(map(attrgetter("nbytes"), tuple(_spare))) > MAX_KEPT_BYTES:
         _spare.clear()
-    if len(buffer.array) <= MAX_KEPT_BYTES:
+    if buffer.nbytes <= MAX_KEPT_BYTES:
         _spare.append(buffer)
 
 
 def lend(nbytes: int) -> Tensor:
     """A tensor of bytes, whose memory is taken back when the last use of it is gone."""
+    if nbytes < _LEAST_LENT_BYTES:
+        return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
     buffer = take(nbytes)
     lent = buffer.array[:nbytes]
     weakref.finalize(lent, give_back, buffer).atexit = False

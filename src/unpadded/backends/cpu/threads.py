@@ -17,13 +17,13 @@ _CACHED_BYTES = 2**19  # weights up to this size stay in a core's own cache
 
 
 class Split(NamedTuple):
-    """Either each thread has a part of the sequences, or one part splits its products' columns."""
+    """Either each thread has a part of the sequences, or a team shares one part's products."""
 
     parts: int
-    by_columns: bool
+    team: int
 
 
-_ALONE, _BY_COLUMNS = Split(1, False), Split(1, True)
+_ALONE = Split(1, 1)
 
 
 class Splitter:
@@ -44,18 +44,21 @@ class Splitter:
             cost += each * int(batch.memories[memory][-1]) // batch.sequences
         return cost
 
-    def __call__(self, batch: Batch) -> Split:
+    def __call__(self, batch: Batch, parts: int = 0) -> Split:
+        """A backward pass has to keep the `parts` of its forward pass."""
+        if parts > 1:
+            return Split(parts, 1)
         threads, token = torch.get_num_threads(), self.token_cost(batch)
         work = batch.tokens * token
         if threads == 1 or work < 2 * _WAKING_A_THREAD:
             return _ALONE
+        if parts == 1 or batch.sequences == 1:
+            return Split(1, threads) if self._products else _ALONE
         parts = min(threads, batch.sequences, work // _WAKING_A_THREAD)
-        if parts == 1:
-            return _BY_COLUMNS if self._products else _ALONE
         steps = int((batch.offsets[1:] - batch.offsets[:-1]).max())
         by_rows = max(work / parts, steps * token) + steps * self._step
         shared = batch.tokens * self._products + steps * self._step
         serial = work - batch.tokens * self._products + steps * self._forks * _HANDING_OVER
         # Operands and results cross between the cores' caches at every product.
         by_columns = 1.15 * shared / threads + serial
-        return _BY_COLUMNS if by_columns < by_rows else Split(parts, False)
+        return Split(1, threads) if by_columns < by_rows else Split(parts, 1)

@@ -123,6 +123,11 @@ class Function(Body):
             yield index
             counter.value = index.binary("add nsw", step)
 
+    def first_lanes(self, count: Value, lanes: int) -> Value:
+        """A vector of so many `lanes`, of which the first `count` are true."""
+        numbers = self.vector([self.constant(lane, INT32) for lane in range(lanes)])
+        return numbers < count.convert("trunc", INT32).splat(lanes)
+
     def pause(self) -> None:
         """Leaves the core to its other thread for a moment, in a loop that waits."""
         if self.target.is_x86:
@@ -151,15 +156,14 @@ class Function(Body):
             self.call(body.name, 0, count, data)
 
     @contextmanager
-    def flushing_denormals(self, is_on: bool = True) -> Iterator[None]:
+    def flushing_denormals(self) -> Iterator[None]:
         """A vanishing gradient would otherwise make x86 arithmetic many times slower."""
         if not self.target.is_x86:
             yield
             return
         usual, wanted = self.stack(4), self.stack(4)
         self.call("llvm.x86.sse.stmxcsr", usual)
-        mode = usual.load(INT32)
-        wanted.store(mode | _FLUSH_TO_ZERO if is_on else mode & ~_FLUSH_TO_ZERO)
+        wanted.store(usual.load(INT32) | _FLUSH_TO_ZERO)
         self.call("llvm.x86.sse.ldmxcsr", wanted)
         yield
         self.call("llvm.x86.sse.ldmxcsr", usual)

@@ -6,18 +6,12 @@
 from __future__ import annotations
 
 from unpadded.backends.cpu.codegen import INT, POINTER, RANGE_BODY, TYPES, Function, Module, Value
-from unpadded.backends.cpu.kernel.frame import (
-    Frame,
-    Header,
-    Progress,
-    Status,
-    Workspace,
-    packed_bytes,
-)
+from unpadded.backends.cpu.kernel.frame import Frame, Header, Progress, Status, Workspace
 from unpadded.backends.cpu.kernel.nests import in_vectors
-from unpadded.backends.cpu.kernel.phases import emit_phase, total_buffer
-from unpadded.backends.cpu.plan import Plan
-from unpadded.backends.cpu.runtime.pack import Packing
+from unpadded.backends.cpu.kernel.phases import emit_phase, starts_itself, total_buffer
+from unpadded.backends.cpu.kernel.weights import pack_weights
+from unpadded.backends.cpu.plan import STEP_ROWS, Plan
+from unpadded.backends.cpu.plan.statements import Result
 from unpadded.backends.cpu.runtime.team import emit_members, run_team
 from unpadded.backends.cpu.target import Target
 from unpadded.compiler.ir import Node
@@ -48,7 +42,8 @@ class _Kernel:
         f = self.module.function("run", POINTER, returns=INT)
         frame, members = self._frame(f), emit_members(self.module, lead)
         with f.when(frame.address[Header.RESUMING].eq(0)):
-            self._pack_weights(frame)
+            self._schedule(frame)
+            pack_weights(frame)
             self._copy_states(frame, is_first=True)
         has_team = frame.address[Header.TEAM_SIZE] > 1
         with f.when(has_team):
@@ -72,22 +67,17 @@ class _Kernel:
                     f.in_parallel(join, shares, 1, frame.address)
         f.leave(status.value)
 
-    def _pack_weights(self, frame: Frame) -> None:
-        f = frame.f
-        for weight in self.plan.weights:
-            (groups, k, n), dtype = weight.shape, weight.source.dtype
-            group_stride, k_stride, n_stride = (
-                stride * dtype.itemsize for stride in weight.strides
-            )
-            source = frame.tensors[self.plan.memory.position_of(weight.source)]
-            with f.loop(groups) as group:
-                matrix = source + weight.offset * dtype.itemsize + group * group_stride
-                panels = frame.packed(weight) + group * packed_bytes(weight, f.target)
-                Packing(matrix, panels, k_stride, n_stride, k, n).emit(f, TYPES[dtype])
+    def _schedule(self, frame: Frame) -> None:
+        sizes = (frame.sequences, frame.tokens, frame.parts, STEP_ROWS)
+        reverse = frame.address[Header.REVERSE]
+        frame.f.call("schedule", frame.tables.first_steps, frame.offsets(), *sizes, reverse)
 
     def _copy_states(self, frame: Frame, is_first: bool) -> None:
         for at, state in enumerate(self.plan.loop.states):
-            place, (first, last) = self.plan.memory.places[state], frame.state_tensors(at)
+            place = self.plan.memory.places[state]
+            if place.region == "tensor" and not is_first:  # it has been kept in the result itself
+                continue
+            first, last = frame.tensor(state), frame.tensor(Result("state", at))
             with frame.f.loop(frame.sequences) as sequence:
                 own, offset = frame.buffer(place) + sequence * place.pitch, sequence * state.nbytes
                 ends = (own, first + offset) if is_first else (last + offset, own)
@@ -103,7 +93,8 @@ class _Kernel:
             with f.when(frame.address[Header.RESUMING].eq(0)):
                 progress[Progress.STEP] = origin
                 for node in self.plan.own_totals:
-                    f.fill_with_zeros(total_buffer(frame, node, part), node.nbytes)
+                    with f.when(origin.eq(goal) | (not starts_itself(node))):
+                        f.fill_with_zeros(total_buffer(frame, node, part), node.nbytes)
                 for node, place in self.plan.tile_totals.items():
                     f.fill_with_zeros(frame.buffer(place, part), node.nbytes)
             progress[Progress.STATUS] = Status.DONE

@@ -8,31 +8,34 @@ from typing import NamedTuple
 from unpadded.backends.cpu.codegen import INT, POINTER, Function, Value
 from unpadded.backends.cpu.plan import STEP_ROWS, Plan, Weight
 from unpadded.backends.cpu.plan.memory import CACHE_LINE, Index, Place, round_up
+from unpadded.backends.cpu.plan.statements import Result
 from unpadded.backends.cpu.runtime.gemm import panel_width
 from unpadded.backends.cpu.runtime.schedule import Tables
 from unpadded.backends.cpu.target import Target
+from unpadded.compiler.ir import Node
 
 SLACK = 4 * CACHE_LINE  # after the last buffer, since `gemm` reads whole panels
 
 
 class Header(IntEnum):
-    """The first fields of the frame, an array of int64. Addresses follow: of the tensors,
-    of each state's first and last value, and of each memory's offsets.
+    """The first fields of the frame, an array of int64.
+
+    The addresses of the tensors follow, then those of the memories' offsets, and then the offsets.
     """
 
     RESUMING = 0
     FAULT_INDEX = 1
     FAULT_BOUND = 2
-    SCHEDULE = 3
+    TEAM = 3
     SEQUENCES = 4
     TOKENS = 5
-    PARTS = 6
-    TEAM_SIZE = 7  # how many threads share the columns of one part's products
-    TILES = 8  # how many each part may work through before the kernel returns
-    SAVED = 9
-    WORKSPACE = 10
-    LONGEST_MEMORY = 11
-    TEAM = 12
+    LONGEST_MEMORY = 6
+    PARTS = 7
+    TEAM_SIZE = 8  # how many threads share the columns of one part's products
+    TILES = 9  # how many each part may work through before the kernel returns
+    REVERSE = 10
+    SAVED = 11
+    WORKSPACE = 12
 
 
 class Status(IntEnum):
@@ -52,8 +55,8 @@ class Progress(IntEnum):
 
 
 class Workspace:
-    """The layout of a call's temporary memory: packed weights, each part's scratch, the states,
-    and each part's buffers for the positions of a memory."""
+    """The layout of a call's temporary memory: the schedule, packed weights, each part's scratch,
+    the states, and each part's buffers for the positions of a memory."""
 
     def __init__(self, plan: Plan, target: Target) -> None:
         self.packed: dict[Weight, int] = {}
@@ -77,9 +80,10 @@ class Workspace:
             self.position_starts["step"] + STEP_ROWS * row_bytes["positions", "step"]
         )
 
-    def nbytes(self, parts: int, sequences: int, longest_memory: int) -> int:
+    def nbytes(self, sequences: int, tokens: int, longest_memory: int, parts: int) -> int:
         part_bytes = self.part_bytes + longest_memory * self.position_bytes + SLACK
-        return self.weight_bytes + parts * part_bytes + sequences * self.state_bytes
+        rest = self.weight_bytes + parts * part_bytes + sequences * self.state_bytes
+        return Tables.nbytes(parts, tokens, sequences) + rest
 
 
 def packed_bytes(weight: Weight, target: Target) -> int:
@@ -104,23 +108,25 @@ class Frame:
         self.sequences, self.tokens, self.parts = (
             address[field] for field in (Header.SEQUENCES, Header.TOKENS, Header.PARTS)
         )
-        self.tables = Tables.at(self._pointer(Header.SCHEDULE), self.parts, self.tokens)
-        count = len(plan.memory.tensors) + 2 * len(plan.loop.states) + len(plan.loop.memories)
         self.longest_memory = address[Header.LONGEST_MEMORY]
-        self.tensors = [self._pointer(len(Header) + at) for at in range(count)]
-        self._saved, self._memory = self._pointer(Header.SAVED), self._pointer(Header.WORKSPACE)
+        count = len(plan.memory.tensors) + len(plan.loop.memories)
+        self._arrays = [self._pointer(len(Header) + at) for at in range(count)]
+        self._saved, start = self._pointer(Header.SAVED), self._pointer(Header.WORKSPACE)
+        self.tables = Tables.at(start, self.parts, self.tokens)
+        self._memory = start + Tables.nbytes(self.parts, self.tokens, self.sequences)
 
     def _pointer(self, field: int) -> Value:
         return (self.address + 8 * field).load(POINTER)
 
-    def state_tensors(self, position: int) -> list[Value]:
-        """Where a state's first value comes from, and where its last one goes."""
-        at = len(self.plan.memory.tensors) + 2 * position
-        return self.tensors[at : at + 2]
+    def tensor(self, array: Node | Result) -> Value:
+        return self._arrays[self.plan.memory.tensors.index(array)]
 
-    def offsets(self, memory: int) -> Value:
+    def offsets(self, memory: int = 0) -> Value:
+        """Those of the tokens, or of a memory's positions."""
+        if not memory:
+            return self.address + 8 * (len(Header) + len(self._arrays))
         memories = self.plan.loop.memories
-        return self.tensors[memories.index(memory) - len(memories)]
+        return self._arrays[memories.index(memory) - len(memories)]
 
     def packed(self, weight: Weight) -> Value:
         return self._memory + self.workspace.packed[weight]
@@ -130,7 +136,7 @@ class Frame:
 
     def buffer(self, place: Place, part: Value | None = None) -> Value:
         if place.region == "tensor":
-            return self.tensors[place.start]
+            return self._arrays[place.start]
         if place.region == "saved":
             return self._saved + self.tokens * place.start
         if place.region == "states":

@@ -7,15 +7,9 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from unpadded.backends.cpu.codegen import TYPES, Function, Module, Value
-from unpadded.backends.cpu.kernel.frame import (
-    PHASE_PARAMETERS,
-    Frame,
-    Header,
-    Rows,
-    Workspace,
-    packed_bytes,
-)
+from unpadded.backends.cpu.kernel.frame import PHASE_PARAMETERS, Frame, Header, Rows, Workspace
 from unpadded.backends.cpu.kernel.nests import Locate, emit_nest, start_reductions
+from unpadded.backends.cpu.kernel.weights import each_form
 from unpadded.backends.cpu.plan import Plan, weight_of
 from unpadded.backends.cpu.plan.fusion import Pass, Task
 from unpadded.backends.cpu.plan.memory import Index
@@ -55,6 +49,11 @@ def total_buffer(frame: Frame, node: Node, part: Value) -> Value:
     """Where a part sums its share of a total over all tokens."""
     result, own = frame.plan.memory.places[node], frame.plan.own_totals[node]
     return part.eq(0).select(frame.buffer(result), frame.buffer(own, part))
+
+
+def starts_itself(total: Node) -> bool:
+    """Whether a part's first tokens overwrite its share of `total`, which saves clearing it."""
+    return total.kind == "contract" and not total.domain
 
 
 class _Axis(NamedTuple):
@@ -143,7 +142,6 @@ class _Phase:
         """`[rows, groups, m, k] @ [groups, k, n]`. Either the rows or `m` are the matrix's rows."""
         f, node, weight = self.f, statement.node, weight_of(statement.node)
         groups, m, k, n = node.attr
-        line = panel_width(f.target, node.dtype.itemsize) * node.dtype.itemsize
         with self._runs_of_rows(node.domain) as (row, rows):
             a, a_pitch, (a_group, a_m, a_k) = self._matrices(
                 statement.reads[0], (groups, m, k), row
@@ -152,22 +150,28 @@ class _Phase:
             axes = [_Axis(rows, a_pitch, c_pitch), _Axis(m, a_m, c_m)]
             looped, height = axes if m >= TILE_ROWS else axes[::-1]
             with f.loop(groups) as group, f.loop(looped.extent) as at:
-                Product(
-                    a=a + group * a_group + at * looped.first,
-                    b=self.frame.packed(weight) + group * packed_bytes(weight, f.target),
-                    c=c + group * c_group + at * looped.second,
-                    a_row=height.first,
-                    a_term=a_k,
-                    b_term=line,
-                    b_panel=k * line,
-                    c_row=height.second,
-                    m=height.extent,
-                    k=k,
-                    n=n,
-                    accumulate=False,
-                    is_descending=self.step & 1,
-                    team=self.frame.address[Header.TEAM],
-                ).emit(f, TYPES[node.dtype])
+                for b in each_form(self.frame, weight, group):
+                    Product(
+                        a=a + group * a_group + at * looped.first,
+                        b=b.address,
+                        c=c + group * c_group + at * looped.second,
+                        a_row=height.first,
+                        a_term=a_k,
+                        b_term=b.term,
+                        b_panel=b.panel,
+                        c_row=height.second,
+                        m=height.extent,
+                        k=k,
+                        n=n,
+                        accumulate=False,
+                        is_descending=self.step & 1,
+                        team=self.frame.address[Header.TEAM],
+                    ).emit(f, b.routine, TYPES[node.dtype])
+
+    def _is_past_first_step(self) -> Value:
+        tables, is_backward = self.frame.tables, self.plan.loop.is_backward
+        origin = tables.first_slots[tables.first_steps[self.part + is_backward]]
+        return origin.ne(self.rows.stop if is_backward else self.rows.start)
 
     def total_product(self, statement: Statement) -> None:
         """`[groups, m, k] @ [groups, k, n]`, summed over the rows. They or `k` are the terms."""
@@ -181,6 +185,7 @@ class _Phase:
             axes = [_Axis(rows, a_pitch, b_pitch), _Axis(k, a_k, b_k)]
             looped, terms = axes if k >= _LONG_SUM else axes[::-1]
             with f.loop(groups) as group, f.loop(looped.extent) as at:
+                accumulates = self._is_past_first_step() | at.ne(0) | (not starts_itself(node))
                 Product(
                     a=a + group * a_group + at * looped.first,
                     b=b + group * b_group + at * looped.second,
@@ -193,7 +198,7 @@ class _Phase:
                     m=m,
                     k=terms.extent,
                     n=n,
-                    accumulate=True,
+                    accumulate=accumulates.select(1, 0),
                     is_descending=False,
                     team=self.frame.address[Header.TEAM],
-                ).emit(f, TYPES[node.dtype])
+                ).emit(f, "gemm", TYPES[node.dtype])

@@ -52,7 +52,7 @@ class Plan:
         }
         self.memory = memory = Memory(loop, self.tasks)
         products = [node for node in loop.work if node.kind == "contract" and not node.is_total]
-        self.weights = list(dict.fromkeys(map(weight_of, products)))
+        self.weights = _rows_of_weights(products)
         for weight in self.weights:
             memory.position_of(weight.source)
 
@@ -71,6 +71,18 @@ class Plan:
     def cost(self, memory: int = 0) -> int:
         """The rough time of one token, or of each position of a memory, in multiply-adds."""
         return sum(_cost(s) for s in self.statements if s.domain == memory)
+
+
+def _rows_of_weights(products: list[Node]) -> dict[Weight, int | None]:
+    """How many rows each weight multiplies for a token, if they are contiguous and countable."""
+    found: dict[Weight, int | None] = {}
+    for product in products:
+        weight, (groups, m, k, _) = weight_of(product), product.attr
+        strides = product.args[0].window[1].strides_over((groups, m, k))
+        rows = found.get(weight, 0)
+        is_plain = strides and strides[2] == 1 and not product.domain
+        found[weight] = rows + m if is_plain and rows is not None else None
+    return found
 
 
 def _cost(statement: Statement) -> int:

@@ -45,21 +45,32 @@ def round_up(number: int, unit: int) -> int:
     return -(-number // unit) * unit
 
 
+def totals_in_order(loop: Loop) -> list[Node]:
+    """Those that are results of the loop as they stand come first."""
+    return list(dict.fromkeys([*(node for node in loop.sums if node in loop.totals), *loop.totals]))
+
+
 class Memory:
     def __init__(self, loop: Loop, tasks: Mapping[Phase, Sequence[Task]]) -> None:
         self.places: dict[Node | Result, Place] = {}
-        self.tensors: list[Node | Result] = []  # those whose addresses the caller passes
+        # Those whose addresses the caller passes. What it has to derive from the inputs comes last.
+        self.tensors: list[Node | Result] = [*loop.inputs]
+        self.tensors += [Result("state", at) for at in range(len(loop.states))]
         self.row_bytes: dict[tuple[Region, Index], int] = defaultdict(int)
 
         for at, state in enumerate(loop.states):
             # Whole cache lines, or two threads would fight over one at every step.
-            place = self.allocate("states", "sequence", round_up(state.nbytes, CACHE_LINE))
-            self.places[state] = self.places[Result("state", at)] = place
+            if state.nbytes % CACHE_LINE:
+                place = self.allocate("states", "sequence", round_up(state.nbytes, CACHE_LINE))
+                self.places[Result("state", at)] = place
+            else:
+                self._pass_in(Result("state", at), "sequence", state)
+            self.places[state] = self.places[Result("state", at)]
         for node in loop.saved:
             self.places[node] = self.allocate("saved", "slot", pitch_of(node))
         for at, node in enumerate(loop.emitted):
             self._pass_in(Result("emitted", at), "token", node)
-        for node in loop.totals:
+        for node in totals_in_order(loop):
             self._pass_in(node, _INDEX_OF_RATE[node.rate], node)
 
         sites: dict[Node | Result, set[_Site]] = defaultdict(set)

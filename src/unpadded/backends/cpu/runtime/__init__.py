@@ -7,6 +7,7 @@ import functools
 from unpadded._torch import parallel_for_address
 from unpadded.backends.cpu.codegen import Module, Type
 from unpadded.backends.cpu.jit import Library
+from unpadded.backends.cpu.runtime.dots import emit_dots
 from unpadded.backends.cpu.runtime.gemm import emit_gemm
 from unpadded.backends.cpu.runtime.pack import emit_pack
 from unpadded.backends.cpu.runtime.schedule import emit_schedule
@@ -20,7 +21,7 @@ def torch_symbols() -> dict[str, int]:
 @functools.cache
 def products(element: Type) -> Library:
     module = Module(host())
-    exports = [emit_gemm(module, element), emit_pack(module, element)]
+    exports = [emit(module, element) for emit in (emit_gemm, emit_dots, emit_pack)]
     return Library(str(module), exports, torch_symbols())
 
 

@@ -54,11 +54,11 @@ class Product(NamedTuple):
     is_descending: Value | int
     team: Value | int  # the address of the threads that share the columns, or 0
 
-    def emit(self, f: Function, element: Type) -> None:
-        f.call(f"gemm_{element}", f.record(self))
+    def emit(self, f: Function, routine: str, element: Type) -> None:
+        f.call(f"{routine}_{element}", f.record(self))
 
 
-class _Given:
+class Given:
     """A `Product`, as the function that is called sees it."""
 
     def __init__(self, f: Function, record: Value) -> None:
@@ -80,16 +80,19 @@ def tile_panels(target: Target, rows: int) -> int:
 
 def emit_gemm(module: Module, element: Type) -> str:
     width = panel_width(module.target, element.bits // 8)
-    columns = _emit_columns(module, element)
+    return emit_shared(module, f"gemm_{element}", _emit_columns(module, element), width)
 
-    f = module.function(f"gemm_{element}", POINTER)
-    p = _Given(f, f.args[0])
-    panels = (p.n + (width - 1)) / width
-    shares = (p.m.at_least(2) * p.k * p.n / _SHARE_OF_WORK).at_most(panels)
+
+def emit_shared(module: Module, name: str, columns: Function, width: int) -> str:
+    """A whole product, from a function that does a range of its strips of `width` columns."""
+    f = module.function(name, POINTER)
+    p = Given(f, f.args[0])
+    strips = (p.n + (width - 1)) / width
+    shares = (p.m.at_least(2) * p.k * p.n / _SHARE_OF_WORK).at_most(strips)
     with f.when(p.team.ne(0) & (shares > 1)):
-        share(f, p.team.convert("inttoptr", POINTER), columns, panels, shares, f.args[0])
+        share(f, p.team.convert("inttoptr", POINTER), columns, strips, shares, f.args[0])
         f.leave()
-    f.call(columns.name, 0, panels, f.args[0])
+    f.call(columns.name, 0, strips, f.args[0])
     return f.name
 
 
@@ -103,7 +106,7 @@ def _emit_columns(module: Module, element: Type) -> Function:
 
     f = module.function(f"gemm_columns_{element}", *RANGE_BODY)
     first, last, record = f.args
-    p = _Given(f, record)
+    p = Given(f, record)
     blocks = (p.m + (TILE_ROWS - 1)) / TILE_ROWS
     tall = (p.m + blocks - 1) / blocks
     tall_blocks = p.m - (tall - 1) * blocks
@@ -135,7 +138,7 @@ def _emit_tiles(module: Module, element: Type, rows: int, panels: int) -> Functi
     """A column of tiles of one shape, from row `start` to row `stop`."""
     f = module.function(f"gemm_{rows}x{panels}_{element}", POINTER, *[INT] * 5)
     record, start, stop, panel, term, terms = f.args
-    p, itemsize = _Given(f, record), element.bits // 8
+    p, itemsize = Given(f, record), element.bits // 8
     vector = element.times(f.target.lanes(itemsize))
     nbytes, count = vector.lanes * itemsize, panels * PANEL_VECTORS
     column = panel * (PANEL_VECTORS * vector.lanes)
@@ -206,8 +209,7 @@ def _store_some(
 ) -> None:
     """Stores, or adds, only the first `lanes` of a vector."""
     type, alignment = value.type, f.constant(1, INT32)
-    numbers = f.vector([f.constant(lane, INT32) for lane in range(type.lanes)])
-    mask = numbers < lanes.convert("trunc", INT32).splat(type.lanes)
+    mask = f.first_lanes(lanes, type.lanes)
     reads = accumulates.select(mask, f.constant(0, BOOL.times(type.lanes)))
     load, store = (f"llvm.masked.{name}.{type.suffix}.p0" for name in ("load", "store"))
     old = f.call(load, address, alignment, reads, value.like(0), returns=type)

@@ -7,9 +7,12 @@ running, and every token has a *slot*, in the order of the steps.
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
-from unpadded.backends.cpu.codegen import INT, POINTER, Module, Value
+from unpadded.backends.cpu.codegen import INT, POINTER, Function, Module, Value
+
+Size = TypeVar("Size", int, Value)
 
 
 class Tables(NamedTuple):
@@ -19,7 +22,7 @@ class Tables(NamedTuple):
     first_slots: Value  # for each step, and then the number of slots
     tokens: Value  # for each slot
     sequences: Value  # for each slot
-    workspace: Value
+    workspace: Value  # two entries for each sequence
 
     @staticmethod
     def at(buffer: Value, parts: Value, tokens: Value) -> Tables:
@@ -27,23 +30,23 @@ class Tables(NamedTuple):
         return Tables(buffer, first_slots, *(first_slots + (tokens * n + 1) * 8 for n in (1, 2, 3)))
 
     @staticmethod
-    def length(parts: int, tokens: int, sequences: int) -> int:
-        return parts + 2 + 3 * tokens + sequences
+    def nbytes(parts: Size, tokens: Size, sequences: Size) -> Size:
+        """In whole cache lines."""
+        return ((parts + 2 + 3 * tokens + 2 * sequences) * 8 + 63) & -64
 
 
 def emit_schedule(module: Module) -> str:
-    """`schedule(buffer, offsets, order, sequences, tokens, parts, group size, reverse)`.
-
-    `order` lists the sequences, longest first, and is used up.
-    """
-    f = module.function("schedule", POINTER, POINTER, POINTER, INT, INT, INT, INT, INT)
-    buffer, offsets, order, count, tokens, parts, group_size, reverse = f.args
+    """`schedule(buffer, offsets, sequences, tokens, parts, group size, reverse)`."""
+    f = module.function("schedule", POINTER, POINTER, INT, INT, INT, INT, INT)
+    buffer, offsets, count, tokens, parts, group_size, reverse = f.args
     tables = Tables.at(buffer, parts, tokens)
     waiting, slot, step = f.variable(count), f.variable(0), f.variable(0)
 
     def length(sequence: Value) -> Value:
         return offsets[sequence + 1] - offsets[sequence]
 
+    order = tables.workspace + count * 8
+    _longest_first(f, order, tables.workspace, count, length)
     with f.loop(parts) as part:
         tables.first_steps[part] = step.value
         share = (tokens - slot.value) / (parts - part)
@@ -82,3 +85,26 @@ def emit_schedule(module: Module) -> str:
     tables.first_steps[parts] = step.value
     tables.first_slots[step.value] = slot.value
     return f.name
+
+
+def _longest_first(
+    f: Function, order: Value, spare: Value, count: Value, length: Callable[[Value], Value]
+) -> None:
+    """A radix sort, a bit at a time. Ties keep the caller's order."""
+    differing = f.variable(0)
+    with f.loop(count) as sequence:
+        order[sequence] = sequence
+        differing.value |= length(sequence) ^ length(f.constant(0))
+    bit = f.variable(0)
+    top = f.mark()
+    with f.when(differing.value >> bit.value > 0, then_jump_to=top):
+        ahead, behind = f.variable(0), f.variable(0)
+        with f.loop(count) as at:
+            # Written to both lists and counted in one, since a branch would be mispredicted.
+            sequence = order[at]
+            order[ahead.value] = spare[behind.value] = sequence
+            is_set = length(sequence) >> bit.value & 1
+            ahead.value += is_set
+            behind.value += 1 - is_set
+        f.copy(order + ahead.value * 8, spare, behind.value * 8)
+        bit.value += 1

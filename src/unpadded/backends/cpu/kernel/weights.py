@@ -1,0 +1,78 @@
+"""How a kernel reads the weights of its products: packed, or for a few tokens, where they lie."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from unpadded.backends.cpu.codegen import BOOL, TYPES, Value
+from unpadded.backends.cpu.kernel.frame import Frame, packed_bytes
+from unpadded.backends.cpu.plan import Weight
+from unpadded.backends.cpu.runtime.dots import least_depth
+from unpadded.backends.cpu.runtime.gemm import panel_width
+from unpadded.backends.cpu.runtime.pack import Packing
+
+FEW_ROWS = 48  # in all of a call's products with one weight, for which packing it does not pay
+
+
+class Panels(NamedTuple):
+    """One group of a weight, as `routine` takes it. Strides are in bytes."""
+
+    routine: str
+    address: Value
+    term: int
+    panel: int
+
+
+def pack_weights(frame: Frame) -> None:
+    f = frame.f
+    for weight in frame.plan.weights:
+        (groups, k, n), dtype = weight.shape, weight.source.dtype
+        _, k_stride, n_stride = _strides(weight)
+        with f.when(_is_packed(frame, weight)), f.loop(groups) as group:
+            ends = _source(frame, weight, group), _packed(frame, weight, group).address
+            Packing(*ends, k_stride, n_stride, k, n).emit(f, TYPES[dtype])
+
+
+def each_form(frame: Frame, weight: Weight, group: Value) -> Iterator[Panels]:
+    """The forms that `weight` may have. The code emitted for each runs only if it has that one."""
+    is_packed = _is_packed(frame, weight)
+    with frame.f.when(is_packed):
+        yield _packed(frame, weight, group)
+    if unpacked := _unpacked(frame, weight, group):
+        with frame.f.when(~is_packed):
+            yield unpacked
+
+
+def _is_packed(frame: Frame, weight: Weight) -> Value:
+    rows = frame.plan.weights[weight]
+    if rows is None or not _unpacked(frame, weight, frame.f.constant(0)):
+        return frame.f.constant(True, BOOL)
+    return frame.tokens > FEW_ROWS // rows
+
+
+def _packed(frame: Frame, weight: Weight, group: Value) -> Panels:
+    itemsize, target = weight.source.dtype.itemsize, frame.f.target
+    line = panel_width(target, itemsize) * itemsize
+    address = frame.packed(weight) + group * packed_bytes(weight, target)
+    return Panels("gemm", address, line, weight.shape[1] * line)
+
+
+def _unpacked(frame: Frame, weight: Weight, group: Value) -> Panels | None:
+    (_, k, n), (_, k_stride, n_stride) = weight.shape, _strides(weight)
+    itemsize, target = weight.source.dtype.itemsize, frame.f.target
+    width, address = panel_width(target, itemsize), _source(frame, weight, group)
+    if k_stride == itemsize and k >= least_depth(target, itemsize):
+        return Panels("dots", address, k_stride, n_stride)
+    if n_stride == itemsize and n % width == 0:  # since `gemm` reads whole panels
+        return Panels("gemm", address, k_stride, width * itemsize)
+    return None
+
+
+def _source(frame: Frame, weight: Weight, group: Value) -> Value:
+    start = frame.tensor(weight.source) + weight.offset * weight.source.dtype.itemsize
+    return start + group * _strides(weight)[0]
+
+
+def _strides(weight: Weight) -> list[int]:
+    return [stride * weight.source.dtype.itemsize for stride in weight.strides]
