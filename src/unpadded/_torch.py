@@ -121,6 +121,14 @@ def cached_parametrizations(module: nn.Module) -> dict[str, Tensor]:
     return {name: getattr(module, name) for name in names}
 
 
+def rnn_weights(layer: nn.RNNBase) -> list[list[Tensor]]:
+    """`layer.all_weights`, without the microseconds that a module takes to find each parameter."""
+    try:
+        return [list(map(layer._parameters.__getitem__, names)) for names in layer._all_weights]  # type: ignore[arg-type]
+    except KeyError:  # one is parametrized, or has been replaced by a plain tensor
+        return list(map(list, layer.all_weights))
+
+
 @contextmanager
 def without_saved_tensor_hooks() -> Iterator[None]:
     """Hides what runs here from `torch.utils.checkpoint`, which counts the tensors saved."""

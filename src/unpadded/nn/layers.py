@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from unpadded._torch import is_autocasting
+from unpadded._torch import is_autocasting, rnn_weights
 from unpadded.errors import SequenceError
 from unpadded.nn import steps
 from unpadded.nn.fused import TorchForward, run_fused
@@ -98,7 +98,7 @@ def _forward(
             "It must be [steps, features], or a batch of those."
         )
 
-    weights = layer.all_weights
+    weights = rnn_weights(layer)
     dtype = _checked_dtype(stored, weights[0][0])
     has_native_loop = _has_native_loop(weights[0][0])
     if is_torch_form and not has_native_loop:
@@ -123,7 +123,7 @@ def _forward(
 
 def _run_scans(
     layer: nn.RNNBase,
-    weights: list[list[nn.Parameter]],
+    weights: list[list[Tensor]],
     xs: Ragged,
     states: list[Tensor] | None,
     is_batched: bool,

@@ -34,6 +34,4 @@ def checked_state(
 
 def stack_rows(rows: Sequence[Tensor], is_batched: bool) -> Tensor:
     """One tensor of every cell's last state. It is never a view, which `detach_` would refuse."""
-    if len(rows) == 1 and not rows[0].requires_grad:
-        return rows[0].unsqueeze_(0) if is_batched else rows[0]
     return torch.stack(tuple(rows)) if is_batched else torch.cat(tuple(rows))

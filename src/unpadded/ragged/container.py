@@ -25,10 +25,10 @@ from unpadded.ragged.offsets import (
     IndexArray,
     Integers,
     check_offsets,
-    copy_to_numpy,
+    checked_copy,
     offsets_from_lengths,
+    offsets_tensor,
     read_integers,
-    read_offsets,
 )
 from unpadded.ragged.ops import steps as along_steps
 from unpadded.ragged.padding import Side, batch_major, check_side, pad, unpad
@@ -95,11 +95,7 @@ class Ragged(TensorMethods):
         """
         if isinstance(values, np.ndarray):
             values = from_array(values)
-        total = _checked_length(values)
-        offsets = read_offsets(lengths)
-        if offsets[-1] != total:
-            raise ValueError(f"lengths must sum to len(values), {total}, but sum to {offsets[-1]}.")
-        return unchecked(values, torch.from_numpy(offsets))
+        return unchecked(values, offsets_tensor(lengths, _checked_length(values)))
 
     @staticmethod
     def from_offsets(values: Tensor | Ragged | Array, offsets: Integers) -> Ragged:
@@ -373,9 +369,7 @@ def checked_offsets(ragged: Ragged) -> IndexArray:
             "offsets must be an int64 tensor with one axis on the CPU, but has become "
             f"{offsets.dtype} of shape {list(offsets.shape)} on {offsets.device}."
         )
-    copy = copy_to_numpy(offsets)
-    check_offsets(copy, _checked_length(values))
-    return copy
+    return checked_copy(offsets, _checked_length(values))
 
 
 def _checked_length(values: object) -> int:
@@ -404,7 +398,8 @@ def _one_level(ragged: Ragged, method: str) -> Tensor:
 def unchecked(values: Tensor | Ragged, offsets: Tensor) -> Ragged:
     """A Ragged of parts that are known to agree, without the constructor's checks and copy."""
     ragged = object.__new__(Ragged)
-    ragged.__dict__.update(values=values, offsets=offsets)
+    fields = ragged.__dict__
+    fields["values"], fields["offsets"] = values, offsets
     return ragged
 
 

@@ -10,9 +10,7 @@ import torch
 from torch import Tensor
 
 from unpadded.errors import SequenceError
-from unpadded.ragged.offsets import IndexArray, Integers, read_integers
-
-_SHORT = 64
+from unpadded.ragged.offsets import FEW, IndexArray, Integers, read_integers
 
 
 def view_integers(given: Integers, name: str) -> IndexArray:
@@ -26,12 +24,12 @@ def view_integers(given: Integers, name: str) -> IndexArray:
 
 
 def total(values: IndexArray) -> int:
-    return int(sum(values.tolist()) if len(values) <= _SHORT else np.add.reduce(values))
+    return int(sum(values.tolist()) if len(values) <= FEW else np.add.reduce(values))
 
 
 def first_rise(values: IndexArray) -> int:
     """The first index whose value exceeds the one before, or 0 if there is none."""
-    if len(values) <= _SHORT and (listed := values.tolist()) == sorted(listed, reverse=True):
+    if len(values) <= FEW and (listed := values.tolist()) == sorted(listed, reverse=True):
         return 0
     rises = values[1:] > values[:-1]
     at = int(rises.argmax())
@@ -39,8 +37,8 @@ def first_rise(values: IndexArray) -> int:
 
 
 def count_distinct(descending: IndexArray) -> int:
-    if len(descending) <= _SHORT or descending[0] == descending[-1]:
-        return len(set(descending[:_SHORT].tolist()))
+    if len(descending) <= FEW or descending[0] == descending[-1]:
+        return len(set(descending[:FEW].tolist()))
     return 1 + int(np.count_nonzero(descending[1:] != descending[:-1]))
 
 
@@ -49,7 +47,7 @@ def are_inverses(first: IndexArray, second: IndexArray) -> bool:
     count = len(first)
     if len(second) != count or not _are_indices(second):
         return False
-    if count <= _SHORT:
+    if count <= FEW:
         return list(map(first.tolist().__getitem__, second.tolist())) == list(range(count))
     return first.take(second).tobytes() == np.arange(count, dtype=np.int64).tobytes()
 
@@ -71,6 +69,6 @@ def invert(permutation: IndexArray, name: str) -> IndexArray:
 def _are_indices(values: IndexArray) -> bool:
     """Whether every value lies in `range(len(values))`."""
     count = len(values)
-    if count <= _SHORT:
+    if count <= FEW:
         return set(values.tolist()).issubset(range(count))
     return bool(values[values.argmin()] >= 0 and values[values.argmax()] < count)

@@ -1,10 +1,12 @@
 """Reading and checking lengths and offsets.
 
-Everything here is NumPy: it runs on every call of a scan, and a small torch op costs several
-times as much.
+This runs on every call of a scan. So it uses NumPy, since a small torch op costs several times as
+much, and passes a few valid numbers without even that.
 """
 
+from array import array
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,7 +18,7 @@ IndexArray: TypeAlias = NDArray[np.int64]
 Integers: TypeAlias = Sequence[int] | Tensor | NDArray[np.integer[Any]]
 
 _INT64_MAX = 2**63 - 1
-_FEW = 64  # Python checks so many offsets in less time than it takes to call NumPy
+FEW = 64  # Python checks so many integers in less time than it takes to call NumPy
 
 
 def read_integers(given: Integers, name: str) -> IndexArray:
@@ -32,17 +34,16 @@ def read_integers(given: Integers, name: str) -> IndexArray:
     )
 
 
-def read_offsets(lengths: Integers) -> IndexArray:
-    """The offsets of a caller's `lengths`. A short list of plain ones is summed in Python."""
-    if type(lengths) is list and len(lengths) <= _FEW:
-        sums = [0]
-        for length in lengths:
-            if type(length) is not int or not 0 <= length <= _INT64_MAX // _FEW:
-                break
-            sums.append(sums[-1] + length)
-        else:
-            return np.array(sums, np.int64)
-    return offsets_from_lengths(read_integers(lengths, "lengths"))
+def offsets_tensor(lengths: Integers, total: int) -> Tensor:
+    """The offsets of a caller's `lengths`, which must sum to `total`."""
+    if type(lengths) is list and len(lengths) <= FEW and set(map(type, lengths)) == {int}:
+        sums = list(accumulate(lengths, initial=0))
+        if sums[-1] == total and sums == sorted(sums):
+            return torch.frombuffer(array("q", sums), dtype=torch.int64)
+    offsets = offsets_from_lengths(read_integers(lengths, "lengths"))
+    if offsets[-1] != total:
+        raise ValueError(f"lengths must sum to len(values), {total}, but sum to {offsets[-1]}.")
+    return torch.from_numpy(offsets)
 
 
 def offsets_from_lengths(lengths: IndexArray) -> IndexArray:
@@ -82,6 +83,17 @@ def check_offsets(offsets: IndexArray, total: int) -> None:
         raise ValueError(f"offsets must end at len(values), {total}, but end at {offsets[-1]}.")
 
 
+def checked_copy(offsets: Tensor, total: int) -> IndexArray:
+    """`check_offsets` on a private copy of an int64 tensor on the CPU."""
+    if offsets.numel() <= FEW:
+        items = offsets.tolist()
+        if items and items[0] == 0 and items[-1] == total and items == sorted(items):
+            return np.array(items, np.int64)
+    copy = copy_to_numpy(offsets)
+    check_offsets(copy, total)
+    return copy
+
+
 def copy_to_numpy(tensor: Tensor) -> NDArray[Any]:
     """A copy of an integer tensor on the CPU."""
     try:
@@ -92,9 +104,6 @@ def copy_to_numpy(tensor: Tensor) -> NDArray[Any]:
 
 
 def _decreases(offsets: IndexArray) -> bool:
-    if len(offsets) <= _FEW:
-        items = offsets.tolist()
-        return bool(items != sorted(items))
     return bool(np.count_nonzero(offsets[1:] < offsets[:-1]))
 
 
@@ -125,15 +134,15 @@ def _read_tensor(tensor: Tensor, name: str) -> IndexArray:
     return _read_array(copy_to_numpy(tensor.cpu()), name)
 
 
-def _read_array(array: NDArray[Any], name: str) -> IndexArray:
-    _check_one_axis(array.shape, name)
-    if len(array) == 0:
+def _read_array(given: NDArray[Any], name: str) -> IndexArray:
+    _check_one_axis(given.shape, name)
+    if len(given) == 0:
         return np.zeros(0, np.int64)
-    if array.dtype.kind not in "iu":
-        raise _not_integers(name, array.dtype)
-    if array.dtype.kind == "u" and int(array.max()) > _INT64_MAX:
-        raise ValueError(f"{name}[{array.argmax()}] is {array.max()}, which overflows int64.")
-    return np.array(array, np.int64)
+    if given.dtype.kind not in "iu":
+        raise _not_integers(name, given.dtype)
+    if given.dtype.kind == "u" and int(given.max()) > _INT64_MAX:
+        raise ValueError(f"{name}[{given.argmax()}] is {given.max()}, which overflows int64.")
+    return np.array(given, np.int64)
 
 
 def _check_one_axis(shape: Sequence[int], name: str) -> None:

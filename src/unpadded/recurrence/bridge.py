@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -11,46 +12,106 @@ import torch
 from torch import Tensor
 
 from unpadded import _torch
-from unpadded.backends.batch import Batch, owners_of
+from unpadded.backends.batch import Batch, Runner, owners_of
 from unpadded.compiler.guards import Fingerprint
 from unpadded.compiler.noise import draw_seeds
 from unpadded.compiler.record import Arguments, Derived
 from unpadded.compiler.refusal import Refusal
-from unpadded.compiler.stage import Loop
 from unpadded.recurrence.eager import Results
 from unpadded.recurrence.fallback import warn_once
-from unpadded.recurrence.plans import Plan, compiling
+from unpadded.recurrence.plans import Plan
 from unpadded.recurrence.replay import replay
 from unpadded.recurrence.work import Work
 
 _NO_TENSORS: Arguments[Tensor] = Arguments((), (), ())
+_requires_grad = attrgetter("requires_grad")
 
 
 @dataclass(eq=False, slots=True)
 class Compiled:
-    """A step with its present weights, on one backend."""
+    """One call of a step, with its present weights, on one backend. It is run once."""
 
+    work: Work
     plan: Plan
-    backend: str
     found: Fingerprint
+    backend: str
+    runner: Runner  # of the forward loop
     may_fall_back: bool
+    recomputes: bool = False
 
-    def __call__(self, work: Work, recomputes: bool = False) -> Results:
+    def run(self, recomputes: bool) -> Results:
         """With `recomputes`, nothing is saved, and the backward pass first runs forward again."""
-        plan, states = self.plan, len(work.tensors.states)
-        work.step.y_tree = plan.y_tree
-        inputs = work.tensors.leaves + plan.weights_in(self.found)
+        work, plan, found = self.work, self.plan, self.found
+        work.step.y_tree, self.recomputes = plan.y_tree, recomputes
+        inputs = work.tensors.leaves + plan.weights_in(found)
         for what in plan.trace.derived.values():
             inputs.append(_derive(what, work.batch))
-        run = _Run(work, plan, self.backend, self.found, recomputes, self.may_fall_back)
-        if torch.is_grad_enabled() and any([tensor.requires_grad for tensor in inputs]):  # noqa: C419
+        if torch.is_grad_enabled() and any(map(_requires_grad, inputs)):
             # Without the tensors, which autograd is to keep or free as it sees fit.
-            run.work = Work(work.step, work.batch, _NO_TENSORS, work.memories)
-            run.found = Fingerprint(self.found.key, self.found.floats, [])
-            results = _Scan.apply(run, *inputs)
+            self.work = Work(work.step, work.batch, _NO_TENSORS, work.memories)
+            self.found = Fingerprint(found.key, found.floats, [])
+            results = _Scan.apply(self, *inputs)
         else:
-            results = run.forward(inputs)[0]
+            results = self.forward(inputs)[0]
+        states = len(work.tensors.states)
         return results[states:], results[:states]
+
+    def forward(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        batch, states = self.work.batch, len(self.plan.program.states)
+        shapes = [
+            (batch.sequences if at < states else batch.tokens, *features)
+            for at, features in enumerate(self.plan.features)
+        ]
+        return self._run(self.runner, inputs, shapes, ())
+
+    def backward(
+        self, inputs: Sequence[Tensor], saved: Sequence[Tensor], grads: Sequence[Tensor | None]
+    ) -> list[Tensor | None]:
+        if (
+            torch.is_grad_enabled()
+            or any(map(_torch.is_special, grads))
+            or _torch.is_transforming()
+        ):
+            return replay(self.work, self.plan, self.found, inputs, grads)
+        backward = self.plan.backward(tuple([grad is not None for grad in grads]))
+        runner = self.plan.runner(self.backend, backward.loop)
+        if isinstance(runner, Refusal):
+            return self._in_torch_ops(runner).backward(inputs, (), grads)
+        if self.recomputes:
+            saved = self.forward(inputs)[1]
+        given, first_state = (
+            [inputs[at] for at in backward.reads],
+            len(self.plan.trace.arguments.xs),
+        )
+        for at in backward.cotangents:
+            grad = grads[at]
+            given.append(torch.zeros_like(inputs[first_state + at]) if grad is None else grad)
+        shapes = [inputs[at].shape for at in backward.targets]
+        results, _ = self._run(runner, given, shapes, saved)
+        found: list[Tensor | None] = [None] * len(inputs)
+        for at, result in zip(backward.targets, results, strict=True):
+            found[at] = result
+        return found
+
+    def _in_torch_ops(self, refusal: Refusal) -> Compiled:
+        """Backends do not share what they save, so it starts afresh."""
+        if not self.may_fall_back:
+            raise refusal.as_error(self.work.step.name, self.backend, "torch")
+        warn_once(self.work.step, "torch", refusal)
+        return replace(self, backend="torch", runner=self.plan.in_torch_ops(), recomputes=True)
+
+    def _run(
+        self,
+        runner: Runner,
+        inputs: Sequence[Tensor],
+        shapes: Sequence[Sequence[int]],
+        saved: Sequence[Tensor],
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        if not _torch.is_profiling():
+            return runner(self.work.batch, inputs, shapes, saved)
+        name = f"unpadded.scan{'_backward' * runner.loop.is_backward}({self.work.step.name})"
+        with torch.profiler.record_function(name):
+            return runner(self.work.batch, inputs, shapes, saved)
 
 
 def _derive(what: Derived, batch: Batch) -> Tensor:
@@ -62,80 +123,17 @@ def _derive(what: Derived, batch: Batch) -> Tensor:
     return torch.from_numpy(np.arange(offsets[-1]) - offsets[owners_of(offsets)]).to(batch.device)
 
 
-@dataclass(eq=False, slots=True)
-class _Run:
-    work: Work
-    plan: Plan
-    backend: str
-    found: Fingerprint
-    recomputes: bool
-    may_fall_back: bool
-
-    def _states(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-        arguments = self.plan.trace.arguments
-        return inputs[len(arguments.xs) : len(arguments.xs) + len(arguments.states)]
-
-    def forward(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        shapes: list[Any] = [state.shape for state in self._states(inputs)]
-        shapes += [(self.work.batch.tokens, *features) for features in self.plan.y_features]
-        return self._run(self.plan.program.forward, inputs, shapes, ())
-
-    def backward(
-        self, inputs: Sequence[Tensor], saved: Sequence[Tensor], grads: Sequence[Tensor | None]
-    ) -> list[Tensor | None]:
-        if (
-            torch.is_grad_enabled()
-            or any(map(_torch.is_special, grads))
-            or _torch.is_transforming()
-        ):
-            return replay(self.work, self.plan, self.found, inputs, grads)
-        with compiling:
-            backward = self.plan.program.backward(tuple([grad is not None for grad in grads]))
-        runner = self.plan.runner(self.backend, backward.loop)
-        if isinstance(runner, Refusal) and self.may_fall_back and self.backend != "torch":
-            warn_once(self.work.step, "torch", runner)
-            return self._in_torch_ops().backward(inputs, (), grads)
-        if self.recomputes:
-            saved = self.forward(inputs)[1]
-        given, states = [inputs[at] for at in backward.reads], self._states(inputs)
-        for at in backward.cotangents:
-            grad = grads[at]
-            given.append(torch.zeros_like(states[at]) if grad is None else grad)
-        shapes = [inputs[at].shape for at in backward.targets]
-        results, _ = self._run(backward.loop, given, shapes, saved)
-        found: list[Tensor | None] = [None] * len(inputs)
-        for at, result in zip(backward.targets, results, strict=True):
-            found[at] = result
-        return found
-
-    def _in_torch_ops(self) -> _Run:
-        """Backends share neither what they save nor their schedules, so it starts afresh."""
-        old = self.work.batch
-        work = self.work._replace(batch=Batch(old.offsets, old.reverse, old.device, old.memories))
-        return replace(self, work=work, backend="torch", recomputes=True)
-
-    def _run(
-        self, loop: Loop, inputs: Sequence[Tensor], shapes: Sequence[Any], saved: Sequence[Tensor]
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        runner = self.plan.runner(self.backend, loop)
-        if isinstance(runner, Refusal):
-            raise runner.as_error(self.work.step.name, self.backend, "torch")
-        if not _torch.is_profiling():
-            return runner(self.work.batch, inputs, shapes, saved)
-        name = f"unpadded.scan{'_backward' * loop.is_backward}({self.work.step.name})"
-        with torch.profiler.record_function(name):
-            return runner(self.work.batch, inputs, shapes, saved)
-
-
 class _Scan(_torch.Function):
     @staticmethod
-    def forward(ctx: Any, run: _Run, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, run: Compiled, *inputs: Tensor) -> tuple[Tensor, ...]:
         results, saved = run.forward(inputs)
         ctx.run, ctx.inputs = run, len(inputs)
         ctx.save_for_backward(*inputs, *(() if run.recomputes else saved))
         ctx.set_materialize_grads(False)
         cotangents = run.plan.program.cotangents
-        ctx.mark_non_differentiable(*[t for t, c in zip(results, cotangents, strict=True) if not c])
+        if None in cotangents:
+            pairs = zip(results, cotangents, strict=True)
+            ctx.mark_non_differentiable(*[result for result, cotangent in pairs if not cotangent])
         return tuple(results)
 
     @staticmethod

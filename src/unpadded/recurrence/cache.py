@@ -33,6 +33,8 @@ class _Variants:
     sets_itself_up: bool = False  # whether its first call makes a tensor that later ones read
 
     def key(self, floats: list[float]) -> tuple[str, ...]:
+        if not floats:
+            return ()
         return tuple(["" if at in self.changing else x.hex() for at, x in enumerate(floats)])
 
 
@@ -143,15 +145,10 @@ def _with_floats_as_inputs(
 
 
 def _signature(work: Work) -> Hashable:
-    step, (xs, states, statics) = work.step, work.tensors
-    return (
-        step.x_tree,
-        step.state_tree,
-        step.static_tree,
-        work.memories,
-        *[(type(t), t.shape[1:], t.dtype, t.requires_grad) for t in (*xs, *statics)],
-        *[(type(t), t.shape[1:], t.dtype) for t in states],
-        work.batch.device,
-        torch.is_grad_enabled(),
-        torch.get_default_dtype(),
-    )
+    step, tensors = work.step, work.tensors
+    parts: list[Hashable] = [step.x_tree, step.state_tree, step.static_tree, work.memories]
+    for t in (*tensors.xs, *tensors.statics):
+        parts += type(t), t.shape[1:], t.dtype, t.requires_grad
+    for t in tensors.states:
+        parts += type(t), t.shape[1:], t.dtype
+    return *parts, work.batch.device, torch.is_grad_enabled(), torch.get_default_dtype()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -34,16 +35,17 @@ class Call:
         device = tokens[0].device
         self.batch = Batch(self._levels[-1], bool(reverse), device, {})
         self.leaves: Arguments[Leaf] = Arguments(tokens, states, statics)
-        first, rows = len(tokens), self.batch.sequences
-        for part in (states, statics):
-            for at, leaf in enumerate(part):
-                if not (isinstance(leaf, Tensor) and leaf.ndim and leaf.shape[0] == rows):
-                    part[at] = self._rows(leaf, self._name(first + at))
-            first += len(part)
-        for at, leaf in enumerate((*tokens, *states, *statics)):
+        rows = self.batch.sequences
+        for leaf in (*states, *statics):
+            if not (isinstance(leaf, Tensor) and leaf.shape[:1] == (rows,)):
+                names = self.step.names("init")
+                states[:] = map(self._rows, states, names.states)
+                statics[:] = map(self._rows, statics, names.statics)
+                break
+        for at, leaf in enumerate((*tokens[1:], *states, *statics), 1):
             if leaf.device != device:
-                names = self._name(at), self._name(0)
-                raise ValueError(f"{names[0]} is on {leaf.device}, but {names[1]} is on {device}.")
+                here, there = self._name(at), self._name(0)
+                raise ValueError(f"{here} is on {leaf.device}, but {there} is on {device}.")
 
     def _name(self, at: int) -> str:
         return self.step.names("init").leaves[at]
@@ -51,11 +53,12 @@ class Call:
     def result(self, ys: Sequence[Any], final: Sequence[Any]) -> tuple[Any, Any]:
         """The flat results in the caller's trees and levels."""
         assert self.step.y_tree is not None
-        if not self._cuts:
-            ys = [self._like_dense_input(y) for y in ys]
-        for depth, cuts in enumerate(reversed(self._cuts)):
-            ys = [unchecked(y, cuts) for y in ys]
-            final = [unchecked(state, cuts) for state in final] if depth else final
+        if self._cuts:
+            ys = list(map(unchecked, ys, repeat(self._cuts[-1])))
+        else:
+            ys = list(map(self._like_dense_input, ys))
+        for cuts in self._cuts[-2::-1]:
+            ys, final = (list(map(unchecked, part, repeat(cuts))) for part in (ys, final))
         return self.step.y_tree.build(ys), self.step.state_tree.build(final)
 
     def _like_dense_input(self, y: Leaf) -> Leaf:
@@ -67,7 +70,7 @@ class Call:
         """The offsets that the inputs share down to `level`, and what is under them."""
         if not sequences:
             raise ValueError("xs holds no sequences. It must hold a Ragged or a tensor.")
-        depth = min([_depth(x) if isinstance(x, Ragged) else 1 for x in sequences])
+        depth = min(map(_depth, sequences))
         if type(level) is not int or not -depth <= level < depth:
             raise ValueError(
                 f"level is {level!r}, but xs has {depth} ragged level{'s' * (depth > 1)}. "
@@ -123,13 +126,14 @@ class Call:
         raise ValueError(f"{message}.")
 
 
-def _depth(ragged: Ragged) -> int:
-    depth, inner = 1, ragged.values
-    while isinstance(inner, Ragged):
-        depth, inner = depth + 1, inner.values
+def _depth(leaf: object) -> int:
+    """A dense input counts as one level."""
+    depth = 0
+    while isinstance(leaf, Ragged):
+        depth, leaf = depth + 1, leaf.values
     if depth > MAX_LEVELS:
         raise ValueError(f"xs has {depth} ragged levels, but scan takes at most {MAX_LEVELS}.")
-    return depth
+    return depth or 1
 
 
 def _difference(first: list[IndexArray], second: list[IndexArray]) -> str | None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from unpadded._torch import differentiate
 from unpadded._tree import flatten
-from unpadded.compiler.guards import Places
+from unpadded.compiler.guards import places_of
 from unpadded.compiler.record import swapping
 from unpadded.ragged import Ragged
 from unpadded.recurrence.scan import scan
@@ -51,14 +51,14 @@ def check(
         name for key, part in tree.build(leaves).items() for name in flatten(part)[1].names(key)
     ]
     captured = {
-        id(p.value): p for p in reversed(Places(step).of_key) if isinstance(p.value, Tensor)
+        id(p.value): p for p in reversed(places_of(step).of_key) if isinstance(p.value, Tensor)
     }
     weights = [place.value for place in captured.values()]
     sources = dict(zip([*names, *map(str, captured.values())], [*given, *weights], strict=True))
     sources = {name: tensor for name, tensor in sources.items() if tensor.requires_grad}
 
     def run(tensors: Sequence[Tensor], backend: str) -> dict[str, Tensor]:
-        call = tree.build(map(_with_tokens, leaves, tensors))
+        call = tree.build([*map(_with_tokens, leaves, tensors)])
         results = scan(
             step, call["xs"], call["init"], static=call["static"], backend=backend, **options
         )

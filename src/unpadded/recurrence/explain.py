@@ -62,7 +62,7 @@ def _passes(compiled: Compiled) -> list[str]:
     program, lines = compiled.plan.program, []
     loops = {"forward": program.forward}
     if program.is_differentiable:
-        loops["backward"] = program.backward((True,) * len(program.cotangents)).loop
+        loops["backward"] = compiled.plan.backward((True,) * len(program.cotangents)).loop
     for name, loop in loops.items():
         runner = compiled.plan.runner(compiled.backend, loop)
         summary = (

@@ -17,10 +17,10 @@ from unpadded._tree import Tree
 from unpadded.backends.batch import Runner
 from unpadded.backends.torch_ops import TorchLoop
 from unpadded.backends.triton import TritonLoop
-from unpadded.compiler.guards import Fingerprint, Places, fingerprint, look_everywhere
+from unpadded.compiler.guards import Fingerprint, fingerprint, look_everywhere, places_of
 from unpadded.compiler.record import Arguments, Positions, Sample, Trace, record_for_any_batch
 from unpadded.compiler.refusal import Refusal
-from unpadded.compiler.stage import Loop, Program
+from unpadded.compiler.stage import Backward, Loop, Program
 from unpadded.ragged import Ragged
 from unpadded.ragged.any_length import AnyLength
 from unpadded.ragged.container import unchecked
@@ -56,7 +56,7 @@ class Plan:
     # Where its weights are among the tensors of the step's fingerprint, or as `~at`, its floats.
     weights: list[int]
     y_tree: Tree
-    y_features: list[torch.Size]
+    features: list[torch.Size]  # of a row of each state, and then of each y
     nonempty: list[int]  # the memories that the step would refuse an empty sequence of
     _runners: dict[tuple[str, Loop], Runner | Refusal] = field(default_factory=dict)
 
@@ -64,6 +64,16 @@ class Plan:
         return [
             found.tensors[at] if at >= 0 else as_input(found.floats[~at]) for at in self.weights
         ]
+
+    def backward(self, given: tuple[bool, ...]) -> Backward:
+        with compiling:
+            return self.program.backward(given)
+
+    def in_torch_ops(self) -> Runner:
+        """The forward loop on the backend that can run any."""
+        runner = self.runner("torch", self.program.forward)
+        assert not isinstance(runner, Refusal)
+        return runner
 
     def runner(self, backend: str, loop: Loop) -> Runner | Refusal:
         if (backend, loop) not in self._runners:
@@ -116,14 +126,14 @@ def _compile(work: Work, floats: Collection[int]) -> Plan:
     _check_tensors(work.tensors.leaves, work.batch.device)
     tensors = Arguments(*([t if len(t) else made_up_row(t) for t in part] for part in work.tensors))
     sample = Sample(tensors, work.step.names(), work.memories)
-    generators = [p.value for p in Places(function).all if type(p.value) in _GENERATORS]
+    generators = [p.value for p in places_of(function).all if type(p.value) in _GENERATORS]
     unused = pickle.dumps(generators)
     recording, numbers = record_for_any_batch(step, sample), {}
     if pickle.dumps(generators) != unused:
         raise Refusal("draws random numbers from Python or NumPy", "Use torch's random functions")
     _check_tensors(recording.captured, work.batch.device)
     if floats:
-        places, usual = Places(function), recording.outputs
+        places, usual = places_of(function), recording.outputs
         numbers = {at: as_input(places.floats[at]) for at in floats}
         with places.replacing_floats(numbers):
             recording = record_for_any_batch(step, sample)
@@ -137,7 +147,7 @@ def _compile(work: Work, floats: Collection[int]) -> Plan:
         Program(trace),
         _locate(function, recording.captured, numbers),
         work.step.y_tree,
-        [y.shape[1:] for y in recording.outputs[: len(trace.ys)]],
+        [t.shape[1:] for t in (*work.tensors.states, *recording.outputs[: len(trace.ys)])],
         [positions.memory for positions, level in levels.items() if level.needs_tokens],
     )
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from unpadded.compiler.guards import Places, kind_of
+from unpadded.compiler.guards import Places, kind_of, places_of
 from unpadded.compiler.refusal import callers_level
 from unpadded.errors import RecompileWarning
 from unpadded.recurrence.work import Work
@@ -44,7 +44,7 @@ _histories: weakref.WeakKeyDictionary[Any, _History] = weakref.WeakKeyDictionary
 def count_compile(work: Work, signature: Hashable, floats: tuple[str, ...]) -> None:
     """`floats` spells those of the step's floats that were compiled in."""
     history = _histories.setdefault(kind_of(work.step.function), _History())
-    places = Places(work.step.function)
+    places = places_of(work.step.function)
     shapes = dict(zip(work.step.names().leaves, work.tensors.leaves, strict=True))
     modules = {id(p.value): p.value for p in places.all if isinstance(p.value, nn.Module)}
     now = _Compile(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -39,7 +40,7 @@ def replay(
     with torch.enable_grad():
         aliases = {node: t.view_as(t) for node, t in zip(trace.inputs, inputs, strict=True)}
     tensors = Arguments(*([aliases[node] for node in part] for part in trace.arguments))
-    leaves = work._replace(tensors=tensors).leaves()
+    leaves = replace(work, tensors=tensors).leaves()
     pairs = zip(plan.weights, trace.weights, strict=True)
     stand_ins = {id(now.tensors[at]): aliases[node] for at, node in pairs if at >= 0}
 

@@ -99,8 +99,8 @@ def _run(
     choice = choose(step, batch, leaves, backend)
     if choice.refusal and choice.is_avoidable:
         warn_once(step, choice.backend, choice.refusal)
-    if choice.compiled and choice.work:
-        return choice.compiled(choice.work, recomputes)
+    if choice.compiled:
+        return choice.compiled.run(recomputes)
     run = run_eagerly_twice if recomputes else run_eagerly
     if not is_profiling() or is_swapping():
         return run(step, batch, leaves)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -14,7 +15,8 @@ from unpadded.ragged.offsets import IndexArray
 from unpadded.recurrence.step import FlatStep
 
 
-class Work(NamedTuple):
+@dataclass(slots=True)
+class Work:
     """A ragged static input is a *memory*: its tokens are among `tensors`, and its offsets in
     `batch`. Those of equal lengths share a number, as keys and values must."""
 

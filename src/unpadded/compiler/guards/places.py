@@ -10,7 +10,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from unpadded.compiler.guards.keys import mentioned_names
 from unpadded.compiler.guards.walk import Walk
 
 
@@ -58,8 +57,8 @@ class Place:
 class Places(Walk):
     """A walk that remembers its way."""
 
-    def __init__(self, step: Callable[..., Any]) -> None:
-        super().__init__(mentioned_names(step))
+    def __init__(self, step: Callable[..., Any], names: frozenset[str]) -> None:
+        super().__init__(names)
         self.all: list[Place] = []
         self._current: Place | None = None
         self.of_key: list[Place] = []

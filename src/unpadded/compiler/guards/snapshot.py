@@ -11,7 +11,7 @@ from torch import nn
 
 from unpadded._torch import MODULE_MEMBERS
 from unpadded.compiler.guards.classes import describe
-from unpadded.compiler.guards.places import Places
+from unpadded.compiler.guards.keys import places_of
 
 
 class Snapshot:
@@ -20,7 +20,7 @@ class Snapshot:
 
     def __init__(self, step: Callable[..., Any]) -> None:
         self._copies: dict[int, tuple[Any, list[Any]]] = {}
-        places = Places(step).all
+        places = places_of(step).all
         for place in places:
             self._copy(place.value)
         self._variables = [

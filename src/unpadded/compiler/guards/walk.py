@@ -24,7 +24,9 @@ from unpadded._torch import (
 from unpadded.compiler.guards.classes import describe, is_library, mentions_of
 from unpadded.compiler.guards.contents import contents_of, imported, is_c_value
 
-_PLAIN = {int, bool, str, bytes, type(None), torch.dtype, torch.device, torch.Size, range}
+PLAIN = {int, bool, str, bytes, type(None), torch.dtype, torch.device, torch.Size, range}
+FLOATS = {float, np.float64}
+FUNCTION_EXTRAS = ("__defaults__", "__kwdefaults__", "__dict__")
 _BY_IDENTITY = (types.BuiltinFunctionType, types.MethodDescriptorType, np.ufunc)
 _MODULE_FIELDS = frozenset(vars(nn.Module()))
 _NOT_RUN_BY_A_STEP = {"__init__", "__repr__", "__getstate__", "__setstate__", "__post_init__"}
@@ -68,9 +70,9 @@ class Walk:
                 self.push(None, ["a global module hook"] * len(hooks), hooks.values())
         for value in self.pending if values is None else values:  # which grows as it is read
             cls = type(value)
-            if cls in _PLAIN:
+            if cls in PLAIN:
                 key += cls, value
-            elif cls is float or cls is np.float64:
+            elif cls in FLOATS:
                 key.append(cls)
                 self.floats.append(value)
             elif cls is tuple:  # each holder needs its own, if a float in it is to be replaced
@@ -150,9 +152,7 @@ class Walk:
         for name in imports:
             modules = imported(name, scope.get("__package__"))
             self.push(None, [name] * len(modules), modules)
-        if not (function.__defaults__ or function.__kwdefaults__ or function.__dict__):
-            return
-        for name in ("__defaults__", "__kwdefaults__", "__dict__"):
+        for name in FUNCTION_EXTRAS:
             if extra := getattr(function, name):
                 self.key.append(name)
                 self.push(function, [name], [extra])
@@ -236,5 +236,5 @@ def _module_attributes(fields: tuple[str, ...], names: frozenset[str] | None) ->
 
 def _is_setting(name: str, value: object) -> bool:
     """A library's object is searched no deeper: from a logger, one can reach the whole program."""
-    is_data = type(value) in _PLAIN or isinstance(value, (float, np.generic, Tensor))
+    is_data = type(value) in PLAIN or isinstance(value, (float, np.generic, Tensor))
     return is_data or is_c_value(value) or name == "__wrapped__"
