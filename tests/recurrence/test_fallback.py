@@ -92,6 +92,31 @@ def numbers_the_rows(x, h):
     return h, h.tanh() + x * torch.arange(x.shape[0])[:, None]
 
 
+def rolls_three_rows(x, h):
+    return h, h.roll(3, 0).tanh() + x
+
+
+def damps_larger_batches(x, h):
+    return h, (h if len(x) < 5 else h / 2) + x
+
+
+def damps_very_large_batches(x, h):
+    return h, (h if len(x) < 500 else h / 2) + x
+
+
+def detaches_larger_batches(x, h):
+    return h, (h if len(x) < 5 else h.detach()).tanh() + x
+
+
+def drops_nothing_but_in_larger_batches(x, h):
+    return h, h.tanh() + (x if len(x) < 500 else F.dropout(x))
+
+
+def clears_later_rows(x, h):
+    h[4:] = 0
+    return h, h.tanh() + x
+
+
 WITH_A_LINE = (branches_on_a_value, calls_item, calls_tolist, calls_numpy)
 UNCOMPILABLE = (
     *WITH_A_LINE,
@@ -104,6 +129,12 @@ UNCOMPILABLE = (
     reads_the_first_row,
     divides_by_the_batch_size,
     numbers_the_rows,
+    rolls_three_rows,
+    damps_larger_batches,
+    damps_very_large_batches,
+    detaches_larger_batches,
+    drops_nothing_but_in_larger_batches,
+    clears_later_rows,
 )
 
 
@@ -154,6 +185,51 @@ def test_auto_warns_once_and_gives_the_eager_answer(step):
 def test_mixing_rows_is_found_even_if_the_first_batch_has_one_row():
     with pytest.raises(up.CompileError):
         up.scan(unseen(centres_the_batch), ragged(3, lengths=[4]), randn(1, 3), backend="native")
+
+
+def test_a_test_for_the_size_of_this_very_batch_is_found():
+    def step(x, h):
+        return h, (h / 2 if len(x) == 12 else h) + x
+
+    with pytest.raises(up.CompileError, match="number of rows"):
+        up.scan(step, ragged(3, lengths=[2] * 12 + [0]), randn(13, 3), backend="native")
+
+
+def test_step_that_takes_only_so_many_rows_compiles_for_those_and_raises_for_more():
+    def step(x, h):
+        if len(x) > 8:
+            raise ValueError("too many rows")
+        return h, h.tanh() + x
+
+    assert_matches_reference(step, ragged(3, lengths=[2] * 8), randn(8, 3), backend="native")
+    with pytest.raises(ValueError, match="too many rows"):
+        up.scan(step, ragged(4, lengths=[2] * 9), randn(9, 4), backend="native")
+
+
+def test_trying_larger_batches_writes_to_no_tensor_of_the_users():
+    count = torch.zeros(())
+
+    def step(x, h):
+        return h, h + x + (count.add_(1) if len(x) > 100 else count)
+
+    with pytest.raises(up.CompileError):
+        up.scan(step, ragged(3), randn(BATCH, 3), backend="native")
+    assert count == 0
+
+
+@pytest.mark.parametrize("backend", COMPILED)
+@pytest.mark.parametrize(
+    "function", [torch.linalg.inv, torch.linalg.cholesky, lambda a: torch.linalg.solve(a, a)]
+)
+def test_singular_matrix_in_a_row_raises_as_torch_does(function, backend):
+    def step(x, h):
+        return None, h + function(x)
+
+    xs = torch.eye(2).repeat(2, 3, 1, 1)
+    assert up.scan(step, xs, torch.zeros(2, 2, 2), backend=backend)[1].equal(xs.sum(1))
+    xs[1, 2] = 0
+    with pytest.raises(torch.linalg.LinAlgError):
+        up.scan(step, xs, torch.zeros(2, 2, 2), backend=backend)
 
 
 def test_eager_step_sees_the_running_sequences_longest_first():

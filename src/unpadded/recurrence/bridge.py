@@ -17,7 +17,7 @@ from unpadded.compiler.guards import Fingerprint
 from unpadded.compiler.noise import draw_seeds
 from unpadded.compiler.record import Arguments, Derived
 from unpadded.compiler.refusal import Refusal
-from unpadded.recurrence.eager import Results
+from unpadded.recurrence.eager import Results, for_its_errors
 from unpadded.recurrence.fallback import warn_once
 from unpadded.recurrence.plans import Plan
 from unpadded.recurrence.replay import replay
@@ -53,6 +53,8 @@ class Compiled:
             results = _Scan.apply(self, *inputs)
         else:
             results = self.forward(inputs)[0]
+        if plan.trace.hides_errors and not all(map(_is_finite, results)):
+            for_its_errors(work.step, work.batch, work.leaves())
         states = len(work.tensors.states)
         return results[states:], results[:states]
 
@@ -112,6 +114,10 @@ class Compiled:
         name = f"unpadded.scan{'_backward' * runner.loop.is_backward}({self.work.step.name})"
         with torch.profiler.record_function(name):
             return runner(self.work.batch, inputs, shapes, saved)
+
+
+def _is_finite(result: Tensor) -> bool:
+    return result.is_meta or bool(result.isfinite().all())
 
 
 def _derive(what: Derived, batch: Batch) -> Tensor:

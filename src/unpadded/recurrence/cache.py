@@ -10,10 +10,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from unpadded._torch import without_saved_tensor_hooks
 from unpadded.compiler.guards import Fingerprint, Snapshot, fingerprint
 from unpadded.compiler.refusal import Refusal
-from unpadded.recurrence.eager import run_eagerly, take
+from unpadded.recurrence.eager import for_its_errors, take
 from unpadded.recurrence.plans import Failure, Plan, compile_plan, compiling
 from unpadded.recurrence.recompiles import count_compile
 from unpadded.recurrence.work import Work
@@ -70,9 +69,7 @@ def _find_or_compile(
     if isinstance(plan, Refusal):
         snapshot.restore()
     if isinstance(plan, Failure):
-        # If the fault is the step's own, this raises it, with a traceback that the user can read.
-        with without_saved_tensor_hooks(), torch.random.fork_rng([]):
-            run_eagerly(work.step, work.batch, work.leaves())
+        for_its_errors(work.step, work.batch, work.leaves())
         snapshot.restore()
     # Again, since a step may set itself up, or count its calls, when it runs.
     found = fingerprint(step)

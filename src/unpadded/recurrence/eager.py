@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from unpadded._torch import without_saved_tensor_hooks
 from unpadded.backends.batch import Batch
 from unpadded.compiler.record import Arguments
 from unpadded.ragged import Ragged
@@ -39,6 +40,14 @@ def run_eagerly(
         )
         outputs.append(ys)
     return join(outputs, layout.slots), join([states, *reversed(finished)], layout.ranks)
+
+
+def for_its_errors(
+    step: Callable[[Leaves, Leaves, Leaves], Results], batch: Batch, leaves: Arguments[Any]
+) -> None:
+    """If the step has a fault of its own, raises it with a traceback that the user can read."""
+    with without_saved_tensor_hooks(), torch.random.fork_rng([]):
+        run_eagerly(step, batch, leaves)
 
 
 def take(leaf: Leaf, rows: Tensor) -> Any:

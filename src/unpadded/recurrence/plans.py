@@ -125,7 +125,8 @@ def _compile(work: Work, floats: Collection[int]) -> Plan:
 
     _check_tensors(work.tensors.leaves, work.batch.device)
     tensors = Arguments(*([t if len(t) else made_up_row(t) for t in part] for part in work.tensors))
-    sample = Sample(tensors, work.step.names(), work.memories)
+    rows = int(np.count_nonzero(np.diff(work.batch.offsets)))
+    sample = Sample(tensors, work.step.names(), work.memories, rows)
     generators = [p.value for p in places_of(function).all if type(p.value) in _GENERATORS]
     unused = pickle.dumps(generators)
     recording, numbers = record_for_any_batch(step, sample), {}

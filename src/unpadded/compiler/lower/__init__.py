@@ -13,13 +13,14 @@ from unpadded.compiler.lower import (
     resampling,
 )
 from unpadded.compiler.lower.indexing import one_hot, shape_from_values
-from unpadded.compiler.lower.linalg import SMALL_MATRICES
+from unpadded.compiler.lower.linalg import RAISING, SMALL_MATRICES
 from unpadded.compiler.lower.random import Draw, is_random, run_random
 from unpadded.compiler.lower.tables import DECOMPOSITIONS, PRIMITIVES
 
 __all__ = [
     "DECOMPOSITIONS",
     "PRIMITIVES",
+    "RAISING",
     "SMALL_MATRICES",
     "Draw",
     "fused_cells",

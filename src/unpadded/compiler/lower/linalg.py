@@ -102,3 +102,5 @@ SMALL_MATRICES: dict[Callable[..., Any], Callable[..., Any]] = {
     **dict.fromkeys((torch.linalg.inv, torch.inverse, Tensor.inverse), _inverse),
     **dict.fromkeys((torch.logdet, Tensor.logdet), _logdet),
 }
+# Those that torch refuses a singular matrix in, or one that is not positive definite.
+RAISING = {f for f, ours in SMALL_MATRICES.items() if ours in (_solve, _inverse, _cholesky)}

@@ -3,11 +3,10 @@
 from unpadded.compiler.record.capture import is_swapping, swapping
 from unpadded.compiler.record.positions import Positions
 from unpadded.compiler.record.rows import record_for_any_batch
-from unpadded.compiler.record.run import PROBE_ROWS, Sample
+from unpadded.compiler.record.run import Sample
 from unpadded.compiler.record.trace import Arguments, Derived, Trace
 
 __all__ = [
-    "PROBE_ROWS",
     "Arguments",
     "Derived",
     "Positions",

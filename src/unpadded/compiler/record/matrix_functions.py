@@ -15,7 +15,7 @@ from torch import Tensor
 
 from unpadded._torch import Function, differentiate
 from unpadded.compiler.ir import Rate
-from unpadded.compiler.lower import SMALL_MATRICES
+from unpadded.compiler.lower import RAISING, SMALL_MATRICES
 from unpadded.compiler.record.capture import tensors_in
 from unpadded.compiler.record.memory import Memory
 from unpadded.compiler.record.opaque import Call, opaque_nodes
@@ -43,6 +43,7 @@ def record_matrix_function(
     if rate is Rate.CONSTANT or "out" in kwargs:
         return function(*args, **kwargs)
     if rate > Rate.WEIGHT:
+        recorder.hides_errors |= function in RAISING
         return SMALL_MATRICES.get(function, function)(*args, **kwargs)
     with recorder.pausing():
         call = Call.of(function.__name__, function, args, kwargs)

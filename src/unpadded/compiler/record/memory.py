@@ -63,6 +63,12 @@ def with_values(tensor: Tensor) -> Tensor:
     return torch.zeros_like(tensor, device="cpu", requires_grad=tensor.requires_grad)
 
 
+def stand_in_for(tensor: Tensor) -> Tensor:
+    """A copy that is still attached, in case the step keeps something that it derives from it."""
+    with torch.set_grad_enabled(not tensor.is_inference()):
+        return with_values(tensor).clone()
+
+
 def storage_of(tensor: Tensor) -> UntypedStorage:
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise Refusal("uses a sparse or nested tensor", "Use dense tensors")

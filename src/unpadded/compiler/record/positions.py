@@ -22,14 +22,15 @@ class Positions:
     """
 
     def __init__(
-        self, recorder: Recorder, memory: int, lengths: Sequence[int], device: Any
+        self, recorder: Recorder | None, memory: int, lengths: Sequence[int], device: Any
     ) -> None:
         self._recorder, self._rows = recorder, len(lengths)
-        self.memory, self.is_symbolic = memory, self._rows == 1
+        self.memory = memory
         self.lengths = torch.tensor(lengths, device=device)
         self.numbers = torch.tensor([at for n in lengths for at in range(n)], device=device)
         self.owners = torch.arange(self._rows, device=device).repeat_interleave(self.lengths)
-        recorder.memory.write(self.owners, build.literal(self.owners))
+        if recorder:
+            recorder.memory.write(self.owners, build.literal(self.owners))
 
     def spread(self, per_row: Tensor) -> Tensor:
         spread: Tensor = _Linear.apply(per_row, self._spread, self._sum)
@@ -54,7 +55,7 @@ class Positions:
         return self._noted(start.scatter_reduce(0, index, x, op), x, op)
 
     def _noted(self, result: Tensor, x: Tensor, op: str | None) -> Tensor:
-        if self.is_symbolic:
+        if self._recorder and self._rows == 1:
             with self._recorder.pausing():
                 node = build.spread(self._recorder.memory.read(x), self.memory)
                 self._recorder.memory.write(result, build.pool(op, node) if op else node)

@@ -16,7 +16,7 @@ from unpadded._torch import Op, op_name
 from unpadded.compiler import lower
 from unpadded.compiler.ir import Node, Rate, build
 from unpadded.compiler.record.capture import Interceptors, map_tensors, swapping, tensors_in
-from unpadded.compiler.record.memory import Memory, storage_of, with_values
+from unpadded.compiler.record.memory import Memory, stand_in_for, storage_of
 from unpadded.compiler.record.opaque import Call, opaque_nodes
 from unpadded.compiler.refusal import Line, Refusal, running_line
 
@@ -47,6 +47,7 @@ class Recorder(_torch.DispatchMode):
         self.memory = Memory()
         self.captured: dict[int, Captured] = {}
         self.in_backward = False
+        self.hides_errors = False  # whether an error of torch's became values that are not finite
         self.lines: dict[Node, Line | None] = {}
         self._read_only: set[UntypedStorage] = set()
         self._lowering: list[Op] = []
@@ -110,10 +111,7 @@ class Recorder(_torch.DispatchMode):
                 return tensor
         if id(tensor) not in self.captured:
             with self.pausing():
-                # Still attached, in case the step keeps something that it derives from it.
-                with torch.set_grad_enabled(not tensor.is_inference()):
-                    stand_in = with_values(tensor).clone()
-                name = f"weight {len(self.captured)}"
+                stand_in, name = stand_in_for(tensor), f"weight {len(self.captured)}"
                 node = build.placeholder(name, tensor.numel(), tensor.dtype, Rate.WEIGHT)
                 self.declare(stand_in, node, read_only=True)
             self.captured[id(tensor)] = Captured(tensor, stand_in, node)

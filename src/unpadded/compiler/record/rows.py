@@ -1,19 +1,23 @@
 """Checking that a step treats each row alone, so that its graph for one row holds for any batch.
 
-Both checks compare a recording of one row with a recording of several, and each finds what the
-other misses: a dependence that the sample's values hide, and a use of the number of rows.
+Two checks compare a recording of one row with a recording of several, and each finds what the
+other misses: a dependence that the sample's values hide, and a use of the number of rows. The last
+runs the step on as many rows as the call has, and on many more.
 """
 
 from __future__ import annotations
 
+import math
 from functools import reduce
 
 import torch
 from torch import Tensor
 
+from unpadded._torch import LinAlgError
 from unpadded.compiler.ir import Layout, Node, Rate, ancestors, build
 from unpadded.compiler.ir.evaluate import Rows, Values, evaluate, flat
 from unpadded.compiler.ir.linearity import nonlinear_nodes
+from unpadded.compiler.record.crowds import counts_its_rows, in_a_crowd, largest_crowd
 from unpadded.compiler.record.memory import with_values
 from unpadded.compiler.record.run import PROBE_ROWS, FlatStep, Sample, record
 from unpadded.compiler.record.trace import Arguments, Recording, Trace
@@ -33,9 +37,24 @@ def record_for_any_batch(step: FlatStep, sample: Sample) -> Recording:
     with torch.no_grad():
         _check_dependence(batch, rows)
         if not _agree(single, batch, rows):
-            deed = "computes something else for a batch than for its rows, one call each"
-            raise Refusal(deed, "Use neither the number of rows nor a count of calls")
+            raise counts_its_rows()
+    _check_crowds(step, sample, batch, single.trace)
     return single
+
+
+def _check_crowds(step: FlatStep, sample: Sample, batch: Recording, trace: Trace) -> None:
+    largest, tolerance = largest_crowd(trace), _tolerance(trace)
+    for rows in {min(sample.rows, largest), largest} - {1, PROBE_ROWS}:
+        try:
+            pairs = list(in_a_crowd(step, sample, batch, rows))
+        except LinAlgError:  # the states are made up
+            continue
+        except Exception as error:
+            if rows == sample.rows or isinstance(error, Refusal):
+                raise
+            continue  # a step need not take more rows than it will ever be given
+        if not all(_close(*pair, tolerance) for pair in pairs):
+            raise counts_its_rows()
 
 
 def _reads_the_same(first: Recording, second: Recording) -> bool:
@@ -138,8 +157,13 @@ def _agree(single: Recording, batch: Recording, rows: Rows) -> bool:
     for at, node in enumerate(trace.gradients, len(trace.outputs)):
         found[at] = found[at].sum(0) if node.rate is Rate.WEIGHT else found[at]
     expected = [*batch.outputs, *(gradients[node.attr] for node in trace.gradients)]
-    coarsest = max((torch.finfo(node.dtype).eps for node in _floats(results)), default=0)
-    return all(_close(a, b, 10 * coarsest**0.5) for a, b in zip(found, expected, strict=True))
+    tolerance = _tolerance(trace)
+    return all(_close(a, b, tolerance) for a, b in zip(found, expected, strict=True))
+
+
+def _tolerance(trace: Trace) -> float:
+    floats = _floats([*trace.outputs, *trace.gradients.values()])
+    return 10 * math.sqrt(max((torch.finfo(node.dtype).eps for node in floats), default=0))
 
 
 def _floats(roots: list[Node]) -> list[Node]:
@@ -153,7 +177,7 @@ def _numbers(trace: Trace) -> set[str]:
 def _close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
     if found.numel() != expected.numel():
         return False
-    found, expected = (t.flatten().cpu().double() for t in (found, expected))
+    found, expected = (t.detach().flatten().cpu().double() for t in (found, expected))
     is_finite = found.isfinite() & expected.isfinite()
     if not is_finite.any():
         return True

@@ -35,6 +35,7 @@ class Sample(NamedTuple):
     tensors: Arguments[Tensor]
     names: Arguments[str]
     memories: Sequence[int]  # of each static, or 0
+    rows: int  # that the first step of the real batch has
 
 
 def probe_lengths(memory: int) -> list[int]:
@@ -145,6 +146,7 @@ class _Run:
             next_states=results[len(ys) :],
             cotangents=cotangents,
             gradients=gradient_nodes,
+            hides_errors=recorder.hides_errors,
         )
         originals = [captured.original for captured in weights]
         owners = {memory: positions.owners for memory, positions in self.positions.items()}
@@ -153,7 +155,7 @@ class _Run:
         )
 
     def _arguments(self) -> Arguments[Node]:
-        tensors, names, memories = self.sample
+        tensors, names, memories, _ = self.sample
         statics = zip(tensors.statics, names.statics, memories, strict=True)
         return Arguments(
             [self._argument(*x, Rate.TOKEN) for x in zip(tensors.xs, names.xs, strict=True)],

@@ -51,6 +51,7 @@ class Trace:
     # For each of `ys + next_states` that is differentiable, the input that its gradient comes in.
     cotangents: list[Node | None]
     gradients: dict[Node, Node]
+    hides_errors: bool  # whether a result that is not finite may stand for an error of torch's
 
     @property
     def inputs(self) -> list[Node]:
