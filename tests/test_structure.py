@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 SOURCE = Path(__file__).parents[1] / "src"
-BASE = {"errors", "_torch", "_tree"}
+BASE = {"errors", "_arguments", "_torch", "_tree"}
 CORE = {"ragged", "recurrence"}
 # What each part of the package may import, besides itself and `BASE`.
 MAY_IMPORT = {

@@ -30,7 +30,6 @@ MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "
 GLOBAL_MODULE_HOOKS = [getattr(torch.nn.modules.module, f"_global{name}") for name in MODULE_HOOKS]
 
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
-LinAlgError = torch._C._LinAlgError  # public as `torch.linalg.LinAlgError`, but without a type
 is_profiling = torch._C._autograd._profiler_enabled
 
 

@@ -71,7 +71,8 @@ def test_a_block_that_mixes_rows_warns_with_its_line():
     with rnn.block():
         token = rnn.step_input(x)
         rnn.output(token - layers.reduce_mean(token))
-    with pytest.warns(up.FallbackWarning, match=r"DynamicRNN of test_blocks.py:\d+ eagerly"):
+    message = r"DynamicRNN of test_blocks.py:\d+ eagerly. The step mixes the rows"
+    with pytest.warns(up.FallbackWarning, match=message):
         (found,) = run([rnn()], x=lod(column(1, 5, 3), [2, 1]))
     assert numbers(found) == [-1, 0, 1]
 

@@ -307,3 +307,12 @@ def test_a_memory_for_another_batch_is_refused():
     memory = ragged(WIDTH, lengths=[1, 2, 3])
     with pytest.raises(ValueError, match=rf"(?s)static.*\b3\b.*\b{BATCH}\b"):
         up.scan(Decoder(additive), ragged(WIDTH), randn(BATCH, WIDTH), static=memory)
+
+
+@pytest.mark.parametrize("backend", COMPILED)
+def test_softmax_takes_its_dtype_by_position(backend):
+    def step(x, h, memory):
+        return (memory * x.unsqueeze(1)).softmax(1, torch.float64).amax(1), h
+
+    xs, memory = ragged(2, lengths=[2]).float(), ragged(2, lengths=[3]).float()
+    assert up.scan(step, xs, None, static=memory, backend=backend)[0].dtype == torch.float64

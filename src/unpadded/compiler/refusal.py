@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from unpadded.errors import CompileError
 
-_MACHINERY = ("torch.", "unpadded.compiler.", "unpadded.recurrence.", "unpadded.ragged.")
+_OUR_PARTS = ("_torch", "_tree", "compiler", "fluid", "ragged", "recurrence")
+_MACHINERY = ("torch.", "contextlib.", *(f"unpadded.{part}." for part in _OUR_PARTS))
 
 
 class Line(NamedTuple):
@@ -23,7 +24,7 @@ def running_line(boundary: FrameType) -> Line | None:
     frame: FrameType | None = sys._getframe(1)
     while frame and frame is not boundary:
         module = f"{frame.f_globals.get('__name__')}."
-        if not module.startswith((*_MACHINERY, "unpadded._", "contextlib.")):
+        if not module.startswith(_MACHINERY):
             return Line(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return None

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator, Mapping
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 import torch.distributed as dist
 from torch.utils.data import Sampler
 
+from unpadded._arguments import checked_integer
 from unpadded.data.dealing import Batch, Dealer
 from unpadded.ragged.offsets import Integers, read_integers
 
@@ -48,8 +48,8 @@ class TokenBatchSampler(Sampler[list[int]]):
         world_size: int | None = None,
     ) -> None:
         self.rank, self.world_size = _place(rank, world_size)
-        self._shuffle, self._seed = bool(shuffle), _checked(seed, "seed", least=0)
-        max_tokens = _checked(max_tokens, "max_tokens", least=1)
+        self._shuffle, self._seed = bool(shuffle), checked_integer(seed, "seed", least=0)
+        max_tokens = checked_integer(max_tokens, "max_tokens", least=1)
         counts = read_integers(lengths, "lengths")
         if len(counts) < self.world_size:
             raise ValueError(
@@ -86,7 +86,7 @@ class TokenBatchSampler(Sampler[list[int]]):
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the order. A state that was just loaded for this epoch keeps its place."""
-        epoch = _checked(epoch, "epoch", least=0)
+        epoch = checked_integer(epoch, "epoch", least=0)
         self._go_to(epoch, self._next_start if epoch == self._epoch else 0)
 
     def __len__(self) -> int:
@@ -106,7 +106,9 @@ class TokenBatchSampler(Sampler[list[int]]):
         A `DataLoader` with workers reads ahead of the training loop. Behind one, pass as `consumed`
         the number of batches that the present `for` loop has had from it.
         """
-        consumed = self._given if consumed is None else _checked(consumed, "consumed", least=0)
+        consumed = (
+            self._given if consumed is None else checked_integer(consumed, "consumed", least=0)
+        )
         if consumed > self._given:
             raise ValueError(
                 f"consumed is {consumed}, but this pass has given only {self._given} batches. "
@@ -133,7 +135,9 @@ class TokenBatchSampler(Sampler[list[int]]):
                     f"{name}={ours!r}, so its batches differ. Build it with the same arguments, "
                     "or start an epoch with set_epoch."
                 )
-        epoch, done = (_checked(state[key], key, least=0) for key in ("epoch", "batches_done"))
+        epoch, done = (
+            checked_integer(state[key], key, least=0) for key in ("epoch", "batches_done")
+        )
         if done > (count := len(self._batches(epoch))):
             raise ValueError(f"The state has {done} batches done, but epoch {epoch} has {count}.")
         self._go_to(epoch, done)
@@ -157,7 +161,7 @@ def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
     in_group = dist.is_available() and dist.is_initialized()
     if world_size is None:
         world_size = dist.get_world_size() if in_group else 1
-    world_size = _checked(world_size, "world_size", least=1)
+    world_size = checked_integer(world_size, "world_size", least=1)
     if rank is None and world_size > 1 and not in_group:
         raise ValueError(
             f"world_size is {world_size}, but there is no rank. "
@@ -165,14 +169,6 @@ def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:
         )
     if rank is None:
         rank = dist.get_rank() if world_size > 1 else 0
-    if _checked(rank, "rank", least=0) >= world_size:
+    if checked_integer(rank, "rank", least=0) >= world_size:
         raise ValueError(f"rank is {rank}, but must be below world_size, which is {world_size}.")
     return int(rank), world_size
-
-
-def _checked(value: object, name: str, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral):
-        raise TypeError(f"{name} must be an integer, not {value!r}.")
-    if int(value) < least:
-        raise ValueError(f"{name} must be at least {least}, but is {value}.")
-    return int(value)

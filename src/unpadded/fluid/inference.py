@@ -15,6 +15,8 @@ from unpadded.fluid.operators import KERNEL_ERRORS, Operator
 from unpadded.fluid.values import Value, levels_of, nest, rows_of
 from unpadded.fluid.variable import Spec
 
+_MOST_ROWS = 4096
+
 
 class _Sizes(NamedTuple):
     """What stands in for -1."""
@@ -48,9 +50,6 @@ def _attempts(inputs: Sequence[Spec]) -> Iterator[tuple[_Sizes, _Sizes]]:
             yield _Sizes(5, size), _Sizes(7, size)
     for size in {size for spec in inputs for size in spec.shape[:2] if 0 < size <= _MOST_ROWS}:
         yield _Sizes(size, 5), _Sizes(size, 7)
-
-
-_MOST_ROWS = 4096
 
 
 def _sample(spec: Spec, sizes: _Sizes) -> Value:

@@ -7,13 +7,13 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from unpadded.fluid.dtypes import as_dtype
 from unpadded.fluid.places import Place, device_of
 from unpadded.fluid.values import Value, levels_of, nest, rows_of
+from unpadded.ragged.arrays import from_array
 
 Levels = Sequence[Sequence[int]]
 
@@ -124,4 +124,4 @@ def create_random_int_lodtensor(
 def from_numpy(array: NDArray[Any]) -> Tensor:
     """A tensor that shares the array's memory, if torch can."""
     as_dtype(array.dtype)
-    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W", "A"]))
+    return from_array(np.asarray(array, order="C"))

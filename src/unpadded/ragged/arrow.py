@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from unpadded.ragged.offsets import IndexArray, offsets_from_lengths
+from unpadded.ragged.offsets import IndexArray, offsets_from_lengths, path_of
 
 
 def to_arrow(tokens: Tensor, levels: list[IndexArray]) -> Any:
@@ -109,12 +109,9 @@ def _read_numbers(array: Any) -> Tensor:
 def _refuse_nulls(array: Any, above: list[IndexArray], first_row: int) -> None:
     if array.null_count == 0:
         return
-    index, path = array.is_null().index(True).as_py(), ""
-    for lengths in reversed(above):
-        offsets = offsets_from_lengths(lengths)
-        parent = np.searchsorted(offsets, index, side="right") - 1
-        index, path = parent, f"[{index - offsets[parent]}]{path}"
+    index = array.is_null().index(True).as_py()
+    path = path_of(index, list(map(offsets_from_lengths, above)), first_row)
     raise ValueError(
-        f"column[{first_row + index}]{path} is null, and a Ragged has no missing values. "
+        f"column{path} is null, and a Ragged has no missing values. "
         "Fill or drop the nulls first. An empty list is fine."
     )

@@ -22,8 +22,10 @@ from unpadded.ragged.offsets import (
     check_offsets,
     copy_to_numpy,
     offsets_from_lengths,
+    path_of,
     spans,
 )
+from unpadded.ragged.rows import take_rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,11 +89,7 @@ class Flat:
 
     def path(self, axis: int, item: int) -> str:
         """How the caller would spell an item of `axis`: `[2][0]`."""
-        if axis == 0:
-            return f"[{item}]"
-        offsets = self.offsets[axis - 1]
-        parent = int(np.searchsorted(offsets, item, side="right")) - 1
-        return f"{self.path(axis - 1, parent)}[{item - offsets[parent]}]"
+        return path_of(item, self.offsets[:axis] if axis else [])
 
     def with_tokens(self, tokens: Tensor) -> Flat:
         return self if tokens is self.tokens else Flat(tokens, self.levels)
@@ -115,7 +113,7 @@ class Flat:
             lengths = offsets[rows + 1] - offsets[rows]
             levels.append(offsets_from_lengths(lengths))
             rows = spans(offsets[rows], lengths)
-        return Flat(self.tokens.index_select(0, self.on_device(rows))).under(*levels)
+        return Flat(take_rows(self.tokens, rows)).under(*levels)
 
     def narrow(self, start: int, stop: int) -> Flat:
         """A view of consecutive rows. It reads only their offsets, so its cost is theirs alone."""

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from unpadded.ragged.arrays import from_array
 from unpadded.ragged.methods import TensorMethods
+from unpadded.ragged.offsets import path_of
 
 _LISTS = (list, tuple, range)
 _ARRAYS = (Tensor, np.ndarray)
@@ -146,11 +147,4 @@ def _refuse_mixture(items: Sequence[Any], above: Levels) -> NoReturn:
 
 
 def _path(index: int, above: Levels) -> str:
-    """How the caller would spell item `index` of the level below `above`: `nested[2][0]`."""
-    path = ""
-    for lengths in reversed(above):
-        starts = np.cumsum([0, *lengths])
-        parent = int(np.searchsorted(starts, index, side="right")) - 1
-        path = f"[{index - starts[parent]}]{path}"
-        index = parent
-    return f"nested[{index}]{path}"
+    return "nested" + path_of(index, [np.cumsum([0, *lengths]) for lengths in above])

@@ -67,6 +67,15 @@ def spans(starts: IndexArray | int, lengths: IndexArray, stride: int = 1) -> Ind
     return indices
 
 
+def path_of(item: int, levels: Sequence[IndexArray], first_row: int = 0) -> str:
+    """How a caller would spell an item of the level below `levels`: `[2][0]`."""
+    path = ""
+    for offsets in reversed(levels):
+        parent = int(np.searchsorted(offsets, item, side="right")) - 1
+        item, path = parent, f"[{item - offsets[parent]}]{path}"
+    return f"[{first_row + item}]{path}"
+
+
 def check_offsets(offsets: IndexArray, total: int) -> None:
     """Raises unless `offsets` cuts `total` items into consecutive sequences."""
     if len(offsets) == 0:

@@ -13,7 +13,8 @@ def indexable(tensor: Tensor) -> Tensor:
     return tensor.view(_SIGNED[tensor.dtype]) if tensor.dtype in _SIGNED else tensor
 
 
-def take_rows(tensor: Tensor, rows: IndexArray) -> Tensor:
+def take_rows(tensor: Tensor, rows: IndexArray | Tensor) -> Tensor:
     """`tensor[rows]`, by the kernel that is fastest forward and backward."""
-    taken = indexable(tensor).index_select(0, torch.from_numpy(rows).to(tensor.device))
+    index = rows if isinstance(rows, Tensor) else torch.from_numpy(rows)
+    taken = indexable(tensor).index_select(0, index.to(tensor.device))
     return taken.view(tensor.dtype) if tensor.dtype in _SIGNED else taken

@@ -17,7 +17,5 @@ def is_subscripting(frame: FrameType | None) -> bool:
         return False
     opcode, argument = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2]
     name = dis.opname[opcode]
-    return name in ("BINARY_SUBSCR", "STORE_SUBSCR") or (name, argument) == (
-        "BINARY_OP",
-        _NB_SUBSCR,
-    )
+    is_new_form = name == "BINARY_OP" and argument == _NB_SUBSCR
+    return is_new_form or name in ("BINARY_SUBSCR", "STORE_SUBSCR")

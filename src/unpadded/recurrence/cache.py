@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,6 +14,7 @@ from unpadded.compiler.refusal import Refusal
 from unpadded.recurrence.eager import for_its_errors, take
 from unpadded.recurrence.plans import Failure, Plan, compile_plan, compiling
 from unpadded.recurrence.recompiles import count_compile
+from unpadded.recurrence.variants import Variants
 from unpadded.recurrence.work import Work
 
 MAX_STEPS, MAX_VARIANTS = 256, 8
@@ -22,22 +22,7 @@ MAX_STEPS, MAX_VARIANTS = 256, 8
 T = TypeVar("T")
 
 
-@dataclass
-class _Variants:
-    """The plans of steps that differ only in their floats."""
-
-    plans: dict[tuple[str, ...], Plan | Refusal] = field(default_factory=dict)
-    changing: set[int] = field(default_factory=set)  # the floats that are inputs of the plans
-    fixed: set[int] = field(default_factory=set)  # those that were found not to work as inputs
-    sets_itself_up: bool = False  # whether its first call makes a tensor that later ones read
-
-    def key(self, floats: list[float]) -> tuple[str, ...]:
-        if not floats:
-            return ()
-        return tuple(["" if at in self.changing else x.hex() for at, x in enumerate(floats)])
-
-
-_steps: dict[Hashable, _Variants] = {}
+_steps: dict[Hashable, Variants] = {}
 
 
 def find_plan(work: Work) -> tuple[Plan | Refusal | None, Fingerprint]:
@@ -61,11 +46,11 @@ def _find_or_compile(
     """`untouched` is the step before any of its calls, or `None` once it has set itself up."""
     step = work.step.function
     before = fingerprint(step)  # anew, since another thread may have held the lock
-    variants = _steps.get((signature, before.key)) or _Variants()
+    variants = _steps.get((signature, before.key)) or Variants()
     if plan := variants.plans.get(variants.key(before.floats)):
         return plan, before
     snapshot = untouched or Snapshot(step)
-    plan = _with_floats_as_inputs(work, variants, before, snapshot) or compile_plan(work)
+    plan = variants.with_floats_as_inputs(work, before.floats, snapshot) or compile_plan(work)
     if isinstance(plan, Refusal):
         snapshot.restore()
     if isinstance(plan, Failure):
@@ -79,11 +64,11 @@ def _find_or_compile(
         key = fingerprint(step).key
         _run_first_step(work)
         if fingerprint(step).key != key:
-            _store(_steps, (signature, key), _Variants(sets_itself_up=True), MAX_STEPS)
+            _store(_steps, (signature, key), Variants(sets_itself_up=True), MAX_STEPS)
         return _find_or_compile(work, signature, None)
     if before.key != found.key:
         is_alike = len(before.floats) == len(found.floats)
-        variants = _Variants({}, variants.changing, variants.fixed) if is_alike else _Variants()
+        variants = Variants({}, variants.changing, variants.fixed) if is_alike else Variants()
     _store(variants.plans, variants.key(found.floats), plan, MAX_VARIANTS)
     _store(_steps, (signature, found.key), variants, MAX_STEPS)
     if isinstance(plan, Plan):
@@ -110,35 +95,6 @@ def _store(cache: dict[Any, T], key: Hashable, value: T, limit: int) -> None:
     cache[key] = value
     if len(cache) > limit:
         del cache[next(iter(cache))]
-
-
-def _with_floats_as_inputs(
-    work: Work, variants: _Variants, found: Fingerprint, snapshot: Snapshot
-) -> Plan | None:
-    """A float that has changed once will change again, so it becomes an input if it can."""
-    last, now = next(reversed(variants.plans), ()), variants.key(found.floats)
-    changed = {at for at, (old, new) in enumerate(zip(last, now, strict=False)) if old != new}
-
-    def attempt(floats: set[int]) -> Plan | None:
-        trial = compile_plan(work, floats)
-        if isinstance(trial, Refusal):
-            snapshot.restore()
-            return None
-        variants.changing = floats
-        return trial
-
-    changed -= variants.fixed
-    if len(changed) > 1 and (plan := attempt(variants.changing | changed)):
-        return plan
-    for at in sorted(changed):
-        if not (plan := attempt(variants.changing | {at})):
-            variants.fixed.add(at)
-        elif at == max(changed):
-            return plan
-    if variants.changing and (plan := attempt(variants.changing)):
-        return plan
-    variants.fixed, variants.changing = variants.fixed | variants.changing, set()
-    return None
 
 
 def _signature(work: Work) -> Hashable:

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import math
-import operator
-from numbers import Real
-from typing import Any, SupportsIndex
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from unpadded._arguments import checked_integer
 from unpadded._tree import flatten
 from unpadded.ragged import Ragged
 from unpadded.recurrence.step import Step
@@ -91,24 +90,6 @@ class Decoder:
                 f"The step returned {worst} as a log-probability. Each must be finite, or -inf "
                 "for a token that cannot come next."
             )
-
-
-def checked_integer(value: Any, name: str, *, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
-        raise TypeError(f"{name} must be an integer, but is {value!r}.")
-    if (integer := operator.index(value)) < least:
-        raise ValueError(f"{name} must be at least {least}, but is {integer}.")
-    return integer
-
-
-def checked_number(value: Any, name: str, *, least: float = -math.inf) -> float:
-    if not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, but is {value!r}.")
-    if not math.isfinite(number := float(value)):
-        raise ValueError(f"{name} must be finite, but is {number}.")
-    if number < least:
-        raise ValueError(f"{name} must be at least {least}, but is {number}.")
-    return number
 
 
 def _check_first(first: Any) -> None:

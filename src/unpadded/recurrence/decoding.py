@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from unpadded._arguments import checked_integer, checked_number
 from unpadded.ragged import Ragged
-from unpadded.recurrence.decoder import Decoder, checked_integer, checked_number
+from unpadded.recurrence.decoder import Decoder
 from unpadded.recurrence.step import Step
 
 

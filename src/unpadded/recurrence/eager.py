@@ -12,6 +12,7 @@ from unpadded._torch import without_saved_tensor_hooks
 from unpadded.backends.batch import Batch
 from unpadded.compiler.record import Arguments
 from unpadded.ragged import Ragged
+from unpadded.ragged.rows import take_rows
 from unpadded.recurrence.step import Leaf
 
 Leaves = Sequence[Any]
@@ -51,7 +52,7 @@ def for_its_errors(
 
 
 def take(leaf: Leaf, rows: Tensor) -> Any:
-    return leaf[rows] if isinstance(leaf, Ragged) else leaf.index_select(0, rows)
+    return leaf[rows] if isinstance(leaf, Ragged) else take_rows(leaf, rows)
 
 
 def split(leaf: Leaf, sizes: list[int]) -> Sequence[Leaf]:

@@ -9,12 +9,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from unpadded.compiler.lower.tables import decomposes
-
-Optional = Tensor | None
+from unpadded.compiler.lower.tables import MaybeTensor, decomposes
 
 
-def _biased(gates: Tensor, bias: Optional) -> Tensor:
+def _biased(gates: Tensor, bias: MaybeTensor) -> Tensor:
     return gates if bias is None else gates + bias
 
 
@@ -31,8 +29,8 @@ def _lstm(
     from_input: Tensor,
     from_state: Tensor,
     c: Tensor,
-    input_bias: Optional = None,
-    hidden_bias: Optional = None,
+    input_bias: MaybeTensor = None,
+    hidden_bias: MaybeTensor = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     # Both biases join the input's share, which is computed before the loop.
     i, f, g, o = (_biased(_biased(from_input, input_bias), hidden_bias) + from_state).chunk(4, 1)
@@ -43,8 +41,13 @@ def _lstm(
 
 @decomposes("_thnn_fused_lstm_cell_backward_impl", widen=True)
 def _lstm_backward(
-    grad_h: Optional, grad_c: Optional, c: Tensor, next_c: Tensor, workspace: Tensor, has_bias: bool
-) -> tuple[Tensor, Tensor, Optional]:
+    grad_h: MaybeTensor,
+    grad_c: MaybeTensor,
+    c: Tensor,
+    next_c: Tensor,
+    workspace: Tensor,
+    has_bias: bool,
+) -> tuple[Tensor, Tensor, MaybeTensor]:
     grad_h, grad_c = (torch.zeros_like(c) if grad is None else grad for grad in (grad_h, grad_c))
     i, f, g, o = workspace.chunk(4, 1)
     squashed = next_c.tanh()
@@ -64,8 +67,8 @@ def _gru(
     from_input: Tensor,
     from_state: Tensor,
     h: Tensor,
-    input_bias: Optional = None,
-    hidden_bias: Optional = None,
+    input_bias: MaybeTensor = None,
+    hidden_bias: MaybeTensor = None,
 ) -> tuple[Tensor, Tensor]:
     x_reset, x_keep, x_new = _biased(from_input, input_bias).chunk(3, 1)
     h_reset, h_keep, h_new = _biased(from_state, hidden_bias).chunk(3, 1)
@@ -77,7 +80,7 @@ def _gru(
 @decomposes("_thnn_fused_gru_cell_backward", widen=True)
 def _gru_backward(
     grad: Tensor, workspace: Tensor, has_bias: bool
-) -> tuple[Tensor, Tensor, Tensor, Optional, Optional]:
+) -> tuple[Tensor, Tensor, Tensor, MaybeTensor, MaybeTensor]:
     reset, keep, new, h, h_new = workspace.chunk(5, 1)
     to_new = _through_tanh(grad * (1 - keep), new)
     to_gates = [_through_sigmoid(to_new * h_new, reset), _through_sigmoid(grad * (h - new), keep)]

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unpadded.compiler.lower.tables import decomposes
+from unpadded.compiler.lower.tables import MaybeTensor, decomposes
 from unpadded.compiler.refusal import Refusal
 
-Optional = Tensor | None
-Triple = tuple[Optional, Optional, Optional]
+Triple = tuple[MaybeTensor, MaybeTensor, MaybeTensor]
 
 
 @decomposes("_softmax", widen=True)
@@ -37,7 +36,7 @@ def _log_softmax_backward(grad: Tensor, y: Tensor, dim: int, _: torch.dtype) -> 
     return grad - y.exp() * grad.sum(dim, keepdim=True)
 
 
-def _affine(x: Tensor, weight: Optional, bias: Optional = None) -> Tensor:
+def _affine(x: Tensor, weight: MaybeTensor, bias: MaybeTensor = None) -> Tensor:
     x = x if weight is None else x * weight
     return x if bias is None else x + bias
 
@@ -55,7 +54,7 @@ def _standardize_backward(grad: Tensor, standard: Tensor, scale: Tensor) -> Tens
 
 @decomposes("native_layer_norm", widen=True)
 def _layer_norm(
-    x: Tensor, shape: Sequence[int], weight: Optional, bias: Optional, eps: float
+    x: Tensor, shape: Sequence[int], weight: MaybeTensor, bias: MaybeTensor, eps: float
 ) -> Triple:
     standard, mean, scale = _standardize(x.flatten(-len(shape)), eps)
     return _affine(standard.view_as(x), weight, bias), mean, scale
@@ -68,7 +67,7 @@ def _layer_norm_backward(
     shape: Sequence[int],
     mean: Tensor,
     scale: Tensor,
-    weight: Optional,
+    weight: MaybeTensor,
     *_: Any,
 ) -> Triple:
     rows = (mean.numel(), -1)
@@ -78,7 +77,7 @@ def _layer_norm_backward(
     return to_x, (grad.reshape(rows) * standard).sum(0), grad.reshape(rows).sum(0)
 
 
-def _by_channel(parameter: Optional) -> Optional:
+def _by_channel(parameter: MaybeTensor) -> MaybeTensor:
     return None if parameter is None else parameter[:, None]
 
 
@@ -87,7 +86,7 @@ def _channels(x: Tensor) -> Tensor:
 
 
 @decomposes("native_group_norm", widen=True)
-def _group_norm(x: Tensor, weight: Optional, bias: Optional, *options: Any) -> Triple:
+def _group_norm(x: Tensor, weight: MaybeTensor, bias: MaybeTensor, *options: Any) -> Triple:
     rows, _, _, groups, eps = options
     standard, mean, scale = _standardize(x.reshape(rows, groups, -1), eps)
     standard = _channels(standard.view_as(x))
@@ -96,7 +95,7 @@ def _group_norm(x: Tensor, weight: Optional, bias: Optional, *options: Any) -> T
 
 @decomposes("native_group_norm_backward", widen=True)
 def _group_norm_backward(
-    grad: Tensor, x: Tensor, mean: Tensor, scale: Tensor, weight: Optional, *_: Any
+    grad: Tensor, x: Tensor, mean: Tensor, scale: Tensor, weight: MaybeTensor, *_: Any
 ) -> Triple:
     grad, scale = _channels(grad), scale[..., None]
     standard = (x.reshape(*mean.shape, -1) - mean[..., None]) * scale
@@ -107,7 +106,7 @@ def _group_norm_backward(
 
 @decomposes("native_batch_norm", widen=True)
 def _batch_norm(
-    x: Tensor, weight: Optional, bias: Optional, mean: Tensor, variance: Tensor, *options: Any
+    x: Tensor, weight: MaybeTensor, bias: MaybeTensor, mean: Tensor, variance: Tensor, *options: Any
 ) -> Triple:
     is_training, _, eps = options
     if not is_training:
@@ -124,7 +123,7 @@ def _batch_norm(
 
 
 @decomposes("native_batch_norm_backward", widen=True)
-def _batch_norm_backward(grad: Tensor, x: Tensor, weight: Optional, *options: Any) -> Triple:
+def _batch_norm_backward(grad: Tensor, x: Tensor, weight: MaybeTensor, *options: Any) -> Triple:
     running_mean, running_variance, mean, scale, is_training, eps, _ = options
     if not is_training:
         mean, scale = running_mean, (running_variance + eps).rsqrt()

@@ -34,7 +34,7 @@ def _mean(x: Tensor, dim: Dims = None, keepdim: bool = False, dtype: Any = None)
 
 
 @decomposes("var_mean", widen=True)
-def var_mean(
+def _var_mean(
     x: Tensor, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
 ) -> tuple[Tensor, Tensor]:
     axes, count = axes_of(x, dim), _count(x, dim) - (1 if correction is None else correction)

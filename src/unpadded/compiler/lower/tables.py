@@ -12,6 +12,7 @@ from torch import Tensor
 from unpadded.compiler.ir import Node
 
 Definition = TypeVar("Definition", bound=Callable[..., Any])
+MaybeTensor = Tensor | None
 
 
 class Read(Protocol):

@@ -13,7 +13,6 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from unpadded._torch import LinAlgError
 from unpadded.compiler.ir import Layout, Node, Rate, ancestors, build
 from unpadded.compiler.ir.evaluate import Rows, Values, evaluate, flat
 from unpadded.compiler.ir.linearity import nonlinear_nodes
@@ -47,8 +46,8 @@ def _check_crowds(step: FlatStep, sample: Sample, batch: Recording, trace: Trace
     for rows in {min(sample.rows, largest), largest} - {1, PROBE_ROWS}:
         try:
             pairs = list(in_a_crowd(step, sample, batch, rows))
-        except LinAlgError:  # the states are made up
-            continue
+        except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
+            continue  # the states are made up
         except Exception as error:
             if rows == sample.rows or isinstance(error, Refusal):
                 raise

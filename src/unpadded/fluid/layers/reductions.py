@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from unpadded.fluid.building import Layer, apply
+from unpadded.fluid.operators import LoDRule
 from unpadded.fluid.variable import Variable
 
 
@@ -38,9 +39,8 @@ def _reduction(type: str, function: Callable[..., Tensor]) -> _Reduction:
         rank = len(layer.variable(input).shape)
         dims = (dim,) if isinstance(dim, int) else tuple(dim or range(rank))
         attrs = {"function": function, "dims": dims, "keep_dim": keep_dim}
-        return layer.emit(_reduce, [input], attrs, lod="drop" if {0, -rank} & {*dims} else "keep")[
-            0
-        ]
+        lod: LoDRule = "drop" if {0, -rank} & {*dims} else "keep"
+        return layer.emit(_reduce, [input], attrs, lod=lod)[0]
 
     layer.__name__ = layer.__qualname__ = type
     return layer

@@ -1,6 +1,6 @@
 """What the rules share: reading `dim`, and putting the levels back around a result."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from torch import Tensor
@@ -8,6 +8,7 @@ from torch import Tensor
 from unpadded.ragged.flat import Flat
 
 Function: TypeAlias = Callable[..., Any]
+Dims: TypeAlias = int | Sequence[int] | None
 
 
 def feature_axis(flat: Flat, dim: int, *, inserting: bool = False) -> int:

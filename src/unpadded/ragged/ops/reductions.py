@@ -1,7 +1,6 @@
 """Reductions, and functions such as softmax and cumsum that run along an axis."""
 
 import math
-from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal, TypeAlias
 
@@ -11,11 +10,10 @@ from torch import Tensor
 
 from unpadded.ragged.flat import Flat
 from unpadded.ragged.offsets import IndexArray, spans
-from unpadded.ragged.ops.axes import Function, refuse_batch_axis, rewrap
+from unpadded.ragged.ops.axes import Dims, Function, refuse_batch_axis, rewrap
 from unpadded.ragged.ops.groups import Blocks, Groups
 from unpadded.ragged.ops.pointwise import pointwise
 
-Dims: TypeAlias = int | Sequence[int] | None
 # The value that changes nothing. An extreme depends on the dtype, and is no answer for no tokens.
 Neutral: TypeAlias = float | Literal["lowest", "highest"]
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from unpadded.ragged.flat import Flat, as_flat, check_same_lengths
 from unpadded.ragged.offsets import IndexArray, offsets_from_lengths, spans
 from unpadded.ragged.ops.axes import Function, refuse_batch_axis
+from unpadded.ragged.rows import indexable, take_rows
 
 
 def slice_steps(flat: Flat, axis: int, steps: slice) -> Flat:
@@ -81,12 +82,10 @@ def end(flat: Flat, step: int, level: int, default: float | Tensor | None) -> Fl
             )
         return pick_step(flat, axis, step)
     offsets, tokens = flat.offsets[-1], flat.tokens
-    found = tokens.index_select(
-        0, flat.on_device((offsets[1:] - 1 if step else offsets[:-1])[filled])
-    )
+    found = take_rows(tokens, (offsets[1:] - 1 if step else offsets[:-1])[filled])
     rows = torch.as_tensor(default, dtype=tokens.dtype, device=tokens.device)
-    rows = rows.expand(len(filled), *flat.features)
-    rows = rows.index_put((flat.on_device(np.flatnonzero(filled)),), found)
+    rows = rows.expand(len(filled), *flat.features).clone()
+    indexable(rows)[flat.on_device(np.flatnonzero(filled))] = indexable(found)
     return Flat(rows, flat.levels[:-1])
 
 

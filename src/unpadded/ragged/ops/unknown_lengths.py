@@ -13,9 +13,7 @@ from torch import Tensor
 
 from unpadded.ragged.any_length import AnyLength, Steps
 from unpadded.ragged.flat import Flat, as_flat
-from unpadded.ragged.ops.axes import Function
-
-Dims = int | Sequence[int] | None
+from unpadded.ragged.ops.axes import Dims, Function
 
 
 def level_of(operand: Any) -> AnyLength | None:
@@ -40,11 +38,11 @@ def _log_softmax(steps: Steps, x: Tensor) -> Tensor:
 
 
 def _along(
-    function: Function, level: AnyLength, input: Flat, dim: int, *_: Any, **options: Any
+    function: Function, level: AnyLength, input: Flat, dim: int, dtype: Any = None, **_: Any
 ) -> Any:
     if dim is None or input.axis(dim) != 1:
         return NotImplemented
-    tokens = input.tokens.to(options.get("dtype") or input.tokens.dtype)
+    tokens = input.tokens.to(dtype or input.tokens.dtype)
     return input.with_tokens(function(level.steps, tokens))
 
 

@@ -116,13 +116,9 @@ class Value:
         return self.body.emit(self.type, f"{op} {self}, {self.like(other).text}")
 
     def _pick(self, floating: str, signed: str, unsigned: str | None = None) -> str:
-        return (
-            floating
-            if self.type.is_float
-            else signed
-            if self.type.is_signed
-            else unsigned or signed
-        )
+        if self.type.is_float:
+            return floating
+        return signed if self.type.is_signed else unsigned or signed
 
     def __add__(self, other: Operand) -> Value:
         if self.type == POINTER:
