@@ -30,6 +30,7 @@ MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "
 GLOBAL_MODULE_HOOKS = [getattr(torch.nn.modules.module, f"_global{name}") for name in MODULE_HOOKS]
 
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+is_functional = torch._is_functional_tensor
 is_profiling = torch._C._autograd._profiler_enabled
 
 
@@ -119,14 +120,6 @@ def cached_parametrizations(module: nn.Module) -> dict[str, Tensor]:
         return {}
     names: Any = module.parametrizations
     return {name: getattr(module, name) for name in names}
-
-
-def rnn_weights(layer: nn.RNNBase) -> list[list[Tensor]]:
-    """`layer.all_weights`, without the microseconds that a module takes to find each parameter."""
-    try:
-        return [list(map(layer._parameters.__getitem__, names)) for names in layer._all_weights]  # type: ignore[arg-type]
-    except KeyError:  # one is parametrized, or has been replaced by a plain tensor
-        return list(map(list, layer.all_weights))
 
 
 @contextmanager

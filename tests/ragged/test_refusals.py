@@ -25,7 +25,13 @@ from unpadded.ragged.ops import table
         ("r.squeeze()", "squeeze.*Give the dim"),
         ("r.chunk(2, 1)", r"chunk.*ragged axis.*r\.chunks"),
         ("r.sort(1)", "sort.*ragged axis"),
-        ("F.normalize(r)", "normalize.*ragged axis"),
+        ("F.normalize(r, dim=0)", "normalize.*mix sequences"),
+        ("r.repeat(1, 2, 1)", r"repeat.*torch\.cat"),
+        ("r.narrow(1, -1, 2)", "narrow.*No sequence has 2 steps"),
+        ("r.scatter(2, q[:, None].long(), 1)", "scatter.*same ragged axes"),
+        ("r.scatter(1, r.long(), 1)", "scatter.*ragged axis"),
+        ("q[r.long(), 0]", "only by themselves"),
+        ("torch.autograd.grad(q.sum(), r)", "flat_values"),
         ("r.view(-1, 3)", "view.*Start it with 3, None"),
         ("r.view(3, -1)", "view.*Each token has 3 numbers"),
         ("torch.bmm(r, q[..., None])", r"bmm.*keys @ query\.unsqueeze\(-1\)"),
@@ -34,7 +40,7 @@ from unpadded.ragged.ops import table
         ("r[..., 0] @ q", "matmul.*ragged axis"),
         ("torch.einsum('btd,bsd->bts', r, r)", "einsum.*pair up a ragged axis in 'bsd'"),
         ("torch.einsum('btd->td', r)", "einsum.*starts with 'bt' or 'b'"),
-        ("torch.einsum('...d->...', r)", "einsum.*one letter for each axis"),
+        ("torch.einsum('bd->b', r)", "einsum.*a letter for each axis"),
         ("r + q", r"add.*\(3, 3\) does not broadcast.*unsqueeze\(1\)"),
         ("q * r", r"mul.*unsqueeze\(1\)"),
         ("r + r.to_padded()", "add.*from_padded"),
@@ -53,7 +59,7 @@ from unpadded.ragged.ops import table
         ("torch.stack([r, r])", "stack.*from_list"),
         ("F.linear(r[..., 0], q)", "linear.*mix the steps"),
         ("F.layer_norm(r, (3, 3))", "layer_norm.*mix the steps"),
-        ("F.pad(r, (0, 0, 1, 0))", r"pad.*torch\.cat"),
+        ("F.pad(r, (0, 0, 1, 0), 'reflect')", r"pad.*torch\.cat"),
         ("torch.nn.PReLU(3)(r)", "prelu.*channels"),
         ("torch.nn.BatchNorm1d(3)(r)", "batch_norm.*mix sequences"),
         ("torch.nn.Conv1d(3, 3, 1)(r)", "conv1d.*to_padded"),
@@ -62,7 +68,7 @@ from unpadded.ragged.ops import table
         ("F.cross_entropy(r, r[..., :1].long())", "cross_entropy.*classes are the last axis"),
         ("F.nll_loss(r, r[[1, 0, 2]].argmax(-1))", "nll_loss.*lengths must agree"),
         ("torch.fft.fft(r)", "fft does not take a Ragged.*with_flat_values"),
-        ("torch.linalg.norm(r)", "norm does not take a Ragged"),
+        ("torch.linalg.norm(r, 2)", "norm.*matrix norm"),
         ("r.__setitem__(0, 1)", "masked_fill"),
         ("bool(r == r)", "neither true nor false"),
     ],
@@ -90,9 +96,8 @@ def test_numpy_does_not_take_sequences_for_elements():
 
 
 def test_every_name_in_the_table_is_a_torch_function():
-    namespaces = [torch, torch.Tensor, torch.nn.functional, torch.special, torch.linalg]
     names = [name for names, _ in table._ROWS for name in names.split()]
     in_place = {f"{name}_" for name in names}
-    unknown = [name for name in names if not any(hasattr(space, name) for space in namespaces)]
+    unknown = [name for name in names if not table._functions(name)]
     assert set(unknown) <= in_place
     assert len(names) == len(set(names))

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from unpadded._torch import is_functional
 from unpadded.ragged import arrow, interop, packing, saving
 from unpadded.ragged.arrays import Array, as_tensor, from_array
 from unpadded.ragged.flat import Flat
@@ -219,7 +220,8 @@ class Ragged(TensorMethods):
         ([[2, 3], []], [[4], [1, 2, 3]], [[1, 3], [4]])
         """
         # The commonest index skips the general path, which takes several times as long.
-        if type(index) is int and 0 <= index < len(self) and isinstance(self.values, Tensor):
+        is_row = type(index) is int and 0 <= index < len(self) and not is_functional(self.offsets)
+        if is_row and isinstance(self.values, Tensor):
             start, stop = self.offsets[index : index + 2].tolist()
             if 0 <= start <= stop <= self.values.shape[0]:
                 return self.values[start:stop]

@@ -10,13 +10,13 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from unpadded._cached import cached
 from unpadded.ragged.offsets import (
     IndexArray,
     check_offsets,
@@ -51,7 +51,7 @@ class Flat:
     def shape(self) -> tuple[int | None, ...]:
         return (self.count(0), *[None] * self.depth, *self.features)
 
-    @cached_property
+    @cached
     def offsets(self) -> list[IndexArray]:
         """Private copies of the levels, validated again: a tensor can be edited in place."""
         copies = [copy_to_numpy(level) for level in self.levels]

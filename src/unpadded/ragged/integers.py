@@ -9,13 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from unpadded._torch import is_functional
 from unpadded.errors import SequenceError
 from unpadded.ragged.offsets import FEW, IndexArray, Integers, read_integers
 
 
 def view_integers(given: Integers, name: str) -> IndexArray:
     """`read_integers` without its copy, where `given` is an int64 tensor on the CPU already."""
-    if isinstance(given, Tensor) and given.dtype is torch.int64 and given.ndim == 1:
+    if not isinstance(given, Tensor) or is_functional(given):
+        return read_integers(given, name)
+    if given.dtype is torch.int64 and given.ndim == 1:
         try:
             return (given if given.is_cpu else given.cpu()).numpy()
         except RuntimeError:  # a tensor inside a torch.func transform has no storage to view

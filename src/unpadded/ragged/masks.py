@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from unpadded.ragged.flat import Flat
-from unpadded.ragged.offsets import offsets_from_lengths
+from unpadded.ragged.offsets import copy_to_numpy, offsets_from_lengths
 from unpadded.ragged.padding import batch_major
 
 
@@ -18,7 +18,7 @@ def unmask(padded: Tensor, mask: Tensor, batch_first: bool) -> Flat:
             f"mask has shape {list(mask.shape)}, but padded has shape {list(padded.shape)}. "
             "The mask must have the padded tensor's leading axes, in the same order."
         )
-    real = (mask if batch_first else mask.transpose(0, 1)).cpu().numpy()
+    real = copy_to_numpy((mask if batch_first else mask.transpose(0, 1)).cpu())
     where = tuple(torch.from_numpy(index).to(padded.device) for index in real.nonzero())
     flat = Flat(padded_by_rows[where])
     while real.ndim > 1:

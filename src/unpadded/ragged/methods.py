@@ -138,7 +138,12 @@ class TensorMethods:
 
     is_cpu, is_cuda, is_meta = _of_tokens("is_cpu"), _of_tokens("is_cuda"), _of_tokens("is_meta")
     requires_grad, grad_fn = _of_tokens("requires_grad"), _of_tokens("grad_fn")
-    is_nested = False
+    is_leaf, is_nested = _of_tokens("is_leaf"), False
+
+    @property
+    def data(self) -> Any:
+        flat = self._flat()
+        return self._from_flat(flat.with_tokens(flat.tokens.data))
 
     @property
     def mT(self) -> Any:
@@ -147,6 +152,9 @@ class TensorMethods:
     @property
     def ndim(self) -> int:
         return self._flat().ndim
+
+    def ndimension(self) -> int:
+        return self.ndim
 
     def size(self, dim: int | None = None) -> Any:
         """`shape`, or one entry of it."""

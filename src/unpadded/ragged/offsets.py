@@ -4,7 +4,6 @@ This runs on every call of a scan. So it uses NumPy, since a small torch op cost
 much, and passes a few valid numbers without even that.
 """
 
-from array import array
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, TypeAlias
@@ -13,6 +12,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from unpadded._torch import is_functional
 
 IndexArray: TypeAlias = NDArray[np.int64]
 Integers: TypeAlias = Sequence[int] | Tensor | NDArray[np.integer[Any]]
@@ -39,7 +40,7 @@ def offsets_tensor(lengths: Integers, total: int) -> Tensor:
     if type(lengths) is list and len(lengths) <= FEW and set(map(type, lengths)) == {int}:
         sums = list(accumulate(lengths, initial=0))
         if sums[-1] == total and sums == sorted(sums):
-            return torch.frombuffer(array("q", sums), dtype=torch.int64)
+            return torch.from_numpy(np.array(sums, np.int64))
     offsets = offsets_from_lengths(read_integers(lengths, "lengths"))
     if offsets[-1] != total:
         raise ValueError(f"lengths must sum to len(values), {total}, but sum to {offsets[-1]}.")
@@ -94,7 +95,7 @@ def check_offsets(offsets: IndexArray, total: int) -> None:
 
 def checked_copy(offsets: Tensor, total: int) -> IndexArray:
     """`check_offsets` on a private copy of an int64 tensor on the CPU."""
-    if offsets.numel() <= FEW:
+    if offsets.numel() <= FEW and not is_functional(offsets):
         items = offsets.tolist()
         if items and items[0] == 0 and items[-1] == total and items == sorted(items):
             return np.array(items, np.int64)
@@ -104,7 +105,9 @@ def checked_copy(offsets: Tensor, total: int) -> IndexArray:
 
 
 def copy_to_numpy(tensor: Tensor) -> NDArray[Any]:
-    """A copy of an integer tensor on the CPU."""
+    """A copy of a tensor of integers or booleans on the CPU."""
+    if is_functional(tensor):  # whose array would have no memory behind it
+        return np.array([item.item() for item in tensor.flatten()], np.int64).reshape(tensor.shape)
     try:
         return tensor.numpy().copy()
     except RuntimeError:

@@ -5,13 +5,13 @@ A pack ranks its sequences longest first, and stores step 0 of each, then step 1
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from unpadded._cached import cached
 from unpadded.errors import SequenceError
 from unpadded.ragged.integers import are_inverses, first_rise, invert, total, view_integers
 from unpadded.ragged.offsets import IndexArray, offsets_from_lengths
@@ -39,12 +39,12 @@ class PackedLayout:
     order: IndexArray
     ranks: IndexArray
 
-    @cached_property
+    @cached
     def lengths(self) -> IndexArray:
         """The length of each sequence, in the caller's order."""
         return _count_above(self.step_sizes, self.ranks)
 
-    @cached_property
+    @cached
     def offsets(self) -> IndexArray:
         """The offsets of the flat tokens, in the caller's order."""
         return offsets_from_lengths(self.lengths)

@@ -1,5 +1,6 @@
 """What the rules share: reading `dim`, and putting the levels back around a result."""
 
+import string
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -44,6 +45,21 @@ def require_features(flat: Flat, count: int) -> None:
             "of a ragged axis. Give each token a feature axis with r.unsqueeze(-1), or reduce "
             "along the steps with r.sum(dim) or r.mean(dim)."
         )
+
+
+def einsum_terms(equation: str, operands: Sequence[Flat]) -> tuple[list[str], str]:
+    """The letters of each operand and of the result, with unused ones for an ellipsis."""
+    inputs, arrow, output = str(equation).replace(" ", "").partition("->")
+    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)
+    terms, widest = [], 0
+    for term, operand in zip(inputs.split(","), operands, strict=False):
+        hidden = max(operand.ndim - len(term) + 3, 0) if "..." in term else 0
+        terms.append(term.replace("...", spare[:hidden][::-1]))
+        widest = max(widest, hidden)
+    lengths = [operand.ndim for operand in operands]
+    if not arrow or inputs.count(",") != len(terms) - 1 or list(map(len, terms)) != lengths:
+        raise TypeError(f"{equation!r} needs a letter for each axis of each operand, and a '->'.")
+    return terms, output.replace("...", spare[:widest][::-1])
 
 
 def rewrap(flat: Flat, result: Any) -> Any:

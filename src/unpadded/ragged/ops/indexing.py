@@ -11,6 +11,7 @@ from unpadded.ragged.arrays import from_array
 from unpadded.ragged.flat import Flat
 from unpadded.ragged.offsets import IndexArray, read_integers
 from unpadded.ragged.ops.axes import Function
+from unpadded.ragged.ops.pointwise import call_aligned
 from unpadded.ragged.ops.steps import (
     forward_stride,
     mask_steps,
@@ -134,11 +135,13 @@ def _positions(index: Tensor) -> IndexArray:
 
 
 def _by_ragged(input: Flat | Tensor, items: list[Any]) -> Flat:
-    if len(items) > 1:
-        raise TypeError("A Ragged index must be the only one. Index in two goes: r[mask][:, 1:].")
-    index: Flat = items[0]
     if isinstance(input, Flat):
-        return mask_steps(input, index)
-    if index.tokens.dtype in (torch.bool, torch.uint8):
+        if len(items) > 1:
+            raise TypeError("A ragged mask must be the only index. Use two: r[mask][:, 1:].")
+        return mask_steps(input, items[0])
+    if not all(isinstance(item, Flat) for item in items):
+        raise TypeError("A tensor takes Ragged indices only by themselves: table[:, 0][ids].")
+    if any(item.tokens.dtype in (torch.bool, torch.uint8) for item in items):
         raise TypeError("A ragged mask does not fit a dense tensor. Use Ragged.from_mask.")
-    return index.with_tokens(input[index.tokens])
+    deepest, found = call_aligned(lambda *indices: input[indices], items, {})
+    return deepest.with_tokens(found)

@@ -9,6 +9,7 @@ from torch import Tensor
 from unpadded.ragged.flat import Flat, as_flat, check_same_lengths
 from unpadded.ragged.ops.axes import Function, feature_axis, require_features, rewrap
 from unpadded.ragged.ops.pointwise import call_aligned
+from unpadded.ragged.ops.shapes import on_feature_axis
 
 
 def per_token(features: int, func: Function, input: Any, *args: Any, **kwargs: Any) -> Any:
@@ -34,17 +35,6 @@ def prelu(func: Function, input: Flat, weight: Tensor) -> Any:
     return per_token(0, func, input, weight)
 
 
-def pad(
-    func: Function, input: Flat, pad: Sequence[int], mode: str = "constant", value: Any = None
-) -> Any:
-    if len(pad) // 2 > len(input.features):
-        raise TypeError(
-            f"{tuple(pad)} reaches a ragged axis of shape {input.shape}. To add steps, use "
-            "torch.cat([dense, r], dim=1); to pad to one length, r.to_padded()."
-        )
-    return per_token(0, func, input, pad, mode, value)
-
-
 def bilinear(func: Function, input1: Any, input2: Any, weight: Tensor, bias: Any = None) -> Any:
     first, second = _matching(input1, input2)
     require_features(first, 1)
@@ -57,6 +47,33 @@ def cosine_similarity(func: Function, x1: Any, x2: Any, dim: int = 1, eps: float
         lambda *pair: func(*torch.broadcast_tensors(*pair), axis, eps), (x1, x2), {}
     )
     return deepest.with_tokens(result)
+
+
+def pairwise_distance(func: Function, x1: Any, x2: Any, *args: Any, **kwargs: Any) -> Any:
+    deepest, result = call_aligned(func, (x1, x2, *args), kwargs)
+    require_features(deepest, 1)
+    return deepest.with_tokens(result)
+
+
+def by_index(position: int, func: Function, input: Any, *args: Any, **kwargs: Any) -> Any:
+    """`scatter` and the like, along a feature axis. All their tensors must have the same levels."""
+
+    def tokens(arg: Any) -> Any:
+        return _matching(input, arg)[1].tokens if isinstance(arg, (Flat, Tensor)) else arg
+
+    keywords = {key: tokens(arg) for key, arg in kwargs.items()}
+    return on_feature_axis(position, None, func, input, *map(tokens, args), **keywords)
+
+
+def vector_loss(operands: int, func: Function, *args: Any, **kwargs: Any) -> Any:
+    """A loss that takes each token's vector for one sample. Its first `operands` are ragged."""
+    if len(args) < operands:
+        raise TypeError(f"Give its first {operands} arguments by position.")
+    flats = [_matching(args[0], arg)[1] for arg in args[:operands]]
+    if len(flats[0].features) != 1:
+        raise TypeError(f"Each token must be one vector, but the shape is {flats[0].shape}.")
+    loss = func(*(flat.tokens for flat in flats), *args[operands:], **kwargs)
+    return flats[0].with_tokens(loss) if loss.ndim else loss
 
 
 def elementwise_loss(func: Function, *args: Any, **kwargs: Any) -> Any:

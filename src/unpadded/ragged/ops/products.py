@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from unpadded.ragged.flat import Flat, as_flat, check_same_lengths
-from unpadded.ragged.ops.axes import Function
+from unpadded.ragged.ops.axes import Function, einsum_terms
 from unpadded.ragged.ops.groups import Blocks, Groups
 from unpadded.ragged.ops.pointwise import align, pointwise
 from unpadded.ragged.ops.refusals import KEEP_THE_STEPS
@@ -47,10 +47,7 @@ def einsum(func: Function, equation: str, *given: Any) -> Flat:
     """Keeps the batch and the outer levels in front, and keeps or sums the innermost steps."""
     listed = given[0] if len(given) == 1 and isinstance(given[0], Sequence) else given
     operands = list(map(as_flat, listed))
-    inputs, arrow, output = str(equation).replace(" ", "").partition("->")
-    terms = inputs.split(",")
-    if not arrow or "." in equation or list(map(len, terms)) != [part.ndim for part in operands]:
-        _refuse(equation, "needs one letter for each axis of each operand, and a '->'")
+    terms, output = einsum_terms(equation, operands)
     deepest, term = max(zip(operands, terms, strict=True), key=lambda pair: pair[0].depth)
     depth = deepest.depth
     outer, steps = term[:depth], term[depth]
@@ -75,7 +72,7 @@ def einsum(func: Function, equation: str, *given: Any) -> Flat:
         else:
             _refuse(equation, f"would move or pair up a ragged axis in '{term}'")
     # A block has one axis for the batch and all the outer levels.
-    merged = f"{inputs}->{output}".replace(outer, outer[0])
+    merged = f"{','.join(terms)}->{output}".replace(outer, outer[0])
     blocks = [func(merged, *row) for row in zip(*columns, strict=True)]
     if keeps_steps:
         return deepest.with_tokens(layout.per_token(blocks))

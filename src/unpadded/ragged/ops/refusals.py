@@ -35,7 +35,7 @@ _REASONS = {
         "torch.cat, or write to a view: r[i].copy_(x)."
     ),
     "masked_select nonzero": "Select steps with r[mask], or call it on r.flat_values.",
-    "repeat tile": "Use torch.cat([r, r], dim), or r.expand on a feature axis of size 1.",
+    "grad backward register_hook": "Autograd works on tensors: give it r.flat_values.",
 }
 _REASON_OF = {name: reason for names, reason in _REASONS.items() for name in names.split()}
 

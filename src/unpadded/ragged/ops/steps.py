@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from unpadded.ragged.flat import Flat, as_flat, check_same_lengths
-from unpadded.ragged.offsets import IndexArray, offsets_from_lengths, spans
+from unpadded.ragged.offsets import IndexArray, copy_to_numpy, offsets_from_lengths, spans
 from unpadded.ragged.ops.axes import Function, refuse_batch_axis
 from unpadded.ragged.rows import indexable, take_rows
 
@@ -63,7 +63,7 @@ def mask_steps(flat: Flat, mask: Flat) -> Flat:
             "steps, use r.gather(1, index); to overwrite numbers, r.masked_fill(mask, value)."
         )
     check_same_lengths(flat, mask, mask.depth)
-    items = np.flatnonzero(mask.tokens.cpu().numpy())
+    items = np.flatnonzero(copy_to_numpy(mask.tokens.cpu()))
     return _keep(flat, mask.depth, items, np.diff(np.searchsorted(items, mask.offsets[-1])))
 
 

@@ -1,7 +1,7 @@
 """Which rule each torch function follows. A function that is in no row is refused.
 
 A name stands for the function of that name in `torch`, `torch.nn.functional` and `torch.special`,
-and for the method of `Tensor`, wherever they exist.
+and for the method of `Tensor`, wherever they exist. Those of `torch.linalg` are spelled out.
 """
 
 import math
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from unpadded.ragged.ops import (
+    composites,
     indexing,
     joining,
     layers,
@@ -59,6 +60,7 @@ _ROWS: list[tuple[str, Function]] = [
     (_spelled("{}_", _ELEMENTWISE), pointwise.in_place),
     (_spelled("__i{}__", _ARITHMETIC), pointwise.in_place),
     ("copy_ fill_ zero_ normal_ uniform_ requires_grad_ share_memory_", pointwise.in_place),
+    ("normal", pointwise.pointwise),
     ("where", pointwise.where),
     ("to type type_as", pointwise.convert),
     ("equal", pointwise.compare),
@@ -77,23 +79,32 @@ _ROWS: list[tuple[str, Function]] = [
     ("mean", reductions.mean),
     ("var", partial(reductions.spread, False)),
     ("std", partial(reductions.spread, True)),
-    ("norm vector_norm", reductions.norm),
+    ("var_mean", partial(composites.with_mean, False)),
+    ("std_mean", partial(composites.with_mean, True)),
+    ("norm linalg.vector_norm", reductions.norm),
+    ("linalg.norm", composites.linalg_norm),
+    ("normalize", composites.normalize),
     ("softmax log_softmax logcumsumexp", partial(reductions.along, -math.inf)),
     ("softmin", partial(reductions.along, math.inf)),
     ("cumsum", partial(reductions.along, 0)),
     ("cumprod", partial(reductions.along, 1)),
+    ("diff", composites.diff),
+    ("select", composites.select),
+    ("narrow", composites.narrow),
     ("flip", steps.flip),
     ("gather", steps.gather),
     ("cat concat concatenate", joining.cat),
     ("stack", joining.stack),
     ("__getitem__", indexing.getitem),
     # Along a feature axis, with the position and the default of `dim`.
-    ("squeeze unflatten narrow select index_select", partial(shapes.on_feature_axis, 0, None)),
+    ("squeeze unflatten index_select", partial(shapes.on_feature_axis, 0, None)),
     ("cummax cummin median", partial(shapes.on_feature_axis, 0, None)),
     ("sort argsort glu", partial(shapes.on_feature_axis, 0, -1)),
     ("chunk split split_with_sizes tensor_split", partial(shapes.on_feature_axis, 1, 0)),
     ("topk kthvalue", partial(shapes.on_feature_axis, 1, -1)),
-    ("normalize", partial(shapes.on_feature_axis, 1, 1)),
+    ("scatter scatter_add scatter_reduce", partial(layers.by_index, 0)),
+    ("take_along_dim", partial(layers.by_index, 1)),
+    ("repeat tile", composites.repeat),
     ("repeat_interleave", partial(shapes.on_feature_axis, 1, None)),
     ("gumbel_softmax", partial(shapes.on_feature_axis, 3, -1)),
     ("unbind", shapes.unbind),
@@ -115,23 +126,29 @@ _ROWS: list[tuple[str, Function]] = [
     ("tril triu", partial(layers.per_token, 2)),
     ("layer_norm rms_norm", layers.normalization),
     ("prelu", layers.prelu),
-    ("pad", layers.pad),
+    ("pad", composites.pad),
     ("bilinear", layers.bilinear),
     ("cosine_similarity", layers.cosine_similarity),
+    ("pairwise_distance", layers.pairwise_distance),
+    ("multilabel_soft_margin_loss multi_margin_loss", partial(layers.vector_loss, 2)),
+    ("cosine_embedding_loss triplet_margin_loss", partial(layers.vector_loss, 3)),
     ("cross_entropy nll_loss", layers.class_loss),
     ("mse_loss l1_loss smooth_l1_loss huber_loss kl_div soft_margin_loss", layers.elementwise_loss),
     ("binary_cross_entropy binary_cross_entropy_with_logits", layers.elementwise_loss),
     ("poisson_nll_loss hinge_embedding_loss margin_ranking_loss", layers.elementwise_loss),
+    ("gaussian_nll_loss", layers.elementwise_loss),
 ]
 
-_NAMESPACES = (torch, Tensor, torch.nn.functional, torch.special)
+
+def _functions(name: str) -> list[Function]:
+    if name.startswith("linalg."):
+        return [getattr(torch.linalg, name.removeprefix("linalg."))]
+    namespaces = (torch, Tensor, torch.nn.functional, torch.special)
+    return [func for owner in namespaces if callable(func := getattr(owner, name, None))]
+
+
 RULES: dict[Function, Function] = {
-    getattr(namespace, name): rule
-    for names, rule in _ROWS
-    for name in names.split()
-    # torch.linalg gives other meanings to some of the same names, such as norm.
-    for namespace in ((torch.linalg,) if name == "vector_norm" else _NAMESPACES)
-    if callable(getattr(namespace, name, None))
+    func: rule for names, rule in _ROWS for name in names.split() for func in _functions(name)
 }
 
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}

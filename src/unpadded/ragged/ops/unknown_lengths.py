@@ -13,7 +13,7 @@ from torch import Tensor
 
 from unpadded.ragged.any_length import AnyLength, Steps
 from unpadded.ragged.flat import Flat, as_flat
-from unpadded.ragged.ops.axes import Dims, Function
+from unpadded.ragged.ops.axes import Dims, Function, einsum_terms
 
 
 def level_of(operand: Any) -> AnyLength | None:
@@ -108,19 +108,19 @@ def _matmul(level: AnyLength, input: Flat | Tensor, other: Flat | Tensor) -> Any
 
 def _einsum(level: AnyLength, equation: str, *given: Any) -> Any:
     operands = list(map(as_flat, given[0] if isinstance(given[0], Sequence) else given))
-    inputs, _, output = equation.replace(" ", "").partition("->")
-    pairs = list(zip(operands, inputs.split(","), strict=False))
+    terms, output = einsum_terms(equation, operands)
+    pairs = list(zip(operands, terms, strict=True))
     batch, steps = next((term[0], term[1]) for operand, term in pairs if operand.depth)
     ragged = [level_of(flat) is level and term[:2] == batch + steps for flat, term in pairs]
     dense = [not flat.depth and steps not in term and batch not in term[1:] for flat, term in pairs]
-    is_placed = output[:1] == batch and steps not in output[2:] and "." not in equation
+    is_placed = output[:1] == batch and steps not in output[2:]
     if not (is_placed and all(a or b for a, b in zip(ragged, dense, strict=True))):
         return NotImplemented
     tensors = [
         level.steps.spread(flat.tokens) if not flat.depth and batch in term else flat.tokens
         for flat, term in pairs
     ]
-    tokens = torch.einsum(f"{inputs}->{output}".replace(steps, ""), *tensors)
+    tokens = torch.einsum(f"{','.join(terms)}->{output}".replace(steps, ""), *tensors)
     if steps not in output:
         return level.steps.pool("sum", tokens)
     return next(flat for flat in operands if flat.depth).with_tokens(tokens)
