@@ -150,3 +150,23 @@ def test_convert_warns_of_a_subclass():
     with pytest.warns(UserWarning, match="left encoder as it is, because Custom"):
         model = up.nn.convert(nn.ModuleDict({"encoder": Custom(4, 5)}))
     assert type(model.encoder) is Custom
+
+
+class WithLengths(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = up.nn.LSTM(4, 5, bidirectional=True)
+
+    def forward(self, x, lengths):
+        output, (h, _) = self.layer(x, lengths=lengths)
+        return output, h
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "trace", [torch.jit.trace, lambda model, _: torch.fx.symbolic_trace(model)]
+)
+def test_a_trace_takes_other_lengths(trace):
+    model, x = WithLengths(), torch.randn(4, 3, 4)
+    traced, lengths = trace(model, (x, torch.tensor([4, 1, 2]))), torch.tensor([1, 3, 2])
+    assert_close(traced(x, lengths), model(x, lengths))

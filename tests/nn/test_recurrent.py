@@ -115,6 +115,23 @@ def test_recurrent_dropout_keeps_one_mask_for_each_sequence():
     assert (layer.eval()(x)[0][-1] == 4).all()
 
 
+class OwnGRUCell(nn.GRUCell):
+    def forward(self, x, h):
+        return super().forward(x, h) * 1
+
+
+def normalized_gru_cell(*sizes):
+    return nn.utils.parametrizations.weight_norm(nn.GRUCell(*sizes), "weight_hh")
+
+
+@pytest.mark.parametrize("cell_type", [nn.GRUCell, OwnGRUCell, normalized_gru_cell])
+def test_recurrent_dropout_keeps_any_gru_bounded(cell_type):
+    layer, x = Recurrent(cell_type, 4, 16, recurrent_dropout=0.5), torch.randn(100, 2, 4)
+    output = layer(x)[0]
+    assert output.abs().max() <= 1
+    assert not torch.allclose(output, layer.eval()(x)[0], atol=1e-3)
+
+
 def test_recurrent_dropout_spares_what_a_gru_carries():
     builtin, x, h0 = nn.GRU(4, 5), torch.randn(6, 2, 4), torch.randn(1, 2, 5)
     output = with_weights_of(builtin, nn.GRUCell, recurrent_dropout=1.0)(x, h0)

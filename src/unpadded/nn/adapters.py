@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from unpadded._tree import flatten
 from unpadded.nn.steps import gru_update
@@ -17,16 +18,25 @@ from unpadded.nn.steps import gru_update
 Step = Callable[..., tuple[Any, Any]]
 
 
-class MaskedGRUCell(nn.GRUCell):
-    """torch's cell, whose recurrent dropout spares the part of `h` that is carried forward."""
+MaskedGRUCell = nn.GRUCell  # the name that earlier releases pickled it by
 
-    def forward(
-        self, input: Tensor, hx: Tensor | None = None, recurrent_mask: Tensor | None = None
-    ) -> Tensor:
-        if hx is None or recurrent_mask is None:
-            return super().forward(input, hx)
-        from_state = F.linear(hx * recurrent_mask, self.weight_hh, self.bias_hh)
-        return gru_update(F.linear(input, self.weight_ih, self.bias_ih), from_state, hx)
+
+class _MaskingGRU(TorchFunctionMode):
+    """Masks `h` in torch's GRU equations, but for the part that is carried forward.
+
+    The cell is still called, so that its hooks, parametrizations and own code all take effect.
+    """
+
+    def __init__(self, mask: Tensor) -> None:
+        super().__init__()
+        self.mask, self.has_masked = mask, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not torch.gru_cell:
+            return func(*args, **(kwargs or {}))
+        x, h, w_ih, w_hh, b_ih, b_hh = args
+        self.has_masked = True
+        return gru_update(F.linear(x, w_ih, b_ih), F.linear(h * self.mask, w_hh, b_hh), h)
 
 
 def make_cell(cell_type: Callable[[int, int], nn.Module], input_size: int, size: int) -> nn.Module:
@@ -42,8 +52,6 @@ def make_cell(cell_type: Callable[[int, int], nn.Module], input_size: int, size:
             f"{type(cell).__name__} is not a cell. A cell is an nn.RNNCell, LSTMCell or GRUCell, "
             "or a module with init_state(batch, dtype) and forward(x, state) -> (y, state)."
         )
-    if type(cell) is nn.GRUCell:
-        cell.__class__ = MaskedGRUCell
     return cell
 
 
@@ -69,8 +77,10 @@ def recurrent_mask(state: Any, rate: float) -> Tensor:
 def as_step(cell: nn.Module, is_masked: bool, zoneout: float, training: bool) -> Step:
     """A masked step takes the result of `recurrent_mask` as its static input."""
     step: Step = partial(_call_torch_cell, cell) if _is_torch_cell(cell) else cell
-    if is_masked:
-        step = partial(_pass_mask if _takes_mask(type(cell).forward) else _mask_state, step)
+    if is_masked and _takes_mask(type(cell).forward):
+        step = partial(_pass_mask, step)
+    elif is_masked:
+        step = partial(_mask_gru if isinstance(cell, nn.GRUCell) else _mask_state, step)
     return partial(_zone_out, step, zoneout, training) if zoneout else step
 
 
@@ -90,6 +100,12 @@ def _call_torch_cell(cell: nn.Module, x: Tensor, state: Any, **mask: Tensor) -> 
 
 def _pass_mask(step: Step, x: Tensor, state: Any, mask: Tensor) -> tuple[Any, Any]:
     return step(x, state, recurrent_mask=mask)
+
+
+def _mask_gru(step: Step, x: Tensor, state: Any, mask: Tensor) -> tuple[Any, Any]:
+    with _MaskingGRU(mask) as mode:
+        result = step(x, state)
+    return result if mode.has_masked else _mask_state(step, x, state, mask)
 
 
 def _mask_state(step: Step, x: Tensor, state: Any, mask: Tensor) -> tuple[Any, Any]:

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from unpadded._torch import is_autocasting, rnn_weights
+from unpadded._torch import is_autocasting
 from unpadded.errors import SequenceError
 from unpadded.nn import steps
 from unpadded.nn.fused import TorchForward, run_fused
+from unpadded.nn.graphs import as_fx_leaf, is_recording_a_graph, is_tracing_lengths, through_a_pack
 from unpadded.nn.inputs import Input, check_width, read_input, stored_tensor
 from unpadded.nn.stacking import Pass, run_stack, uncompiled
 from unpadded.nn.states import checked_state, stack_rows
@@ -85,11 +86,15 @@ class LSTM(nn.LSTM):
 def _forward(
     layer: nn.RNNBase, torch_forward: TorchForward, input: Any, hx: Any, lengths: Integers | None
 ) -> tuple[Any, Any]:
+    if isinstance(input, torch.fx.Proxy):
+        return as_fx_leaf(layer, input, hx, lengths)
     stored = stored_tensor(input)
     is_dense = stored is input and not stored.is_nested
     is_torch_form = lengths is None and (is_dense or isinstance(input, PackedSequence))
-    if is_torch_form and _is_recording_a_graph():
+    if is_torch_form and is_recording_a_graph():
         return torch_forward(input, hx)
+    if is_dense and is_tracing_lengths(lengths):
+        return through_a_pack(layer, torch_forward, input, hx, lengths)
     if torch.compiler.is_dynamo_compiling():  # a break in the graph, as torch's own layers are
         return uncompiled(_forward)(layer, torch_forward, input, hx, lengths)
     if is_dense and stored.dim() not in (2, 3):
@@ -98,7 +103,7 @@ def _forward(
             "It must be [steps, features], or a batch of those."
         )
 
-    weights = rnn_weights(layer)
+    weights = layer.all_weights
     dtype = _checked_dtype(stored, weights[0][0])
     has_native_loop = _has_native_loop(weights[0][0])
     if is_torch_form and not has_native_loop:
@@ -123,7 +128,7 @@ def _forward(
 
 def _run_scans(
     layer: nn.RNNBase,
-    weights: list[list[Tensor]],
+    weights: list[list[nn.Parameter]],
     xs: Ragged,
     states: list[Tensor] | None,
     is_batched: bool,
@@ -152,12 +157,6 @@ def _run_scans(
 def _has_native_loop(weight: Tensor) -> bool:
     """Where it has none, torch's own kernels are the fastest."""
     return weight.is_cpu and weight.dtype in (torch.float32, torch.float64)
-
-
-def _is_recording_a_graph() -> bool:
-    """A traced or exported model has to run without Python, so it holds torch's operator."""
-    is_tracing: bool = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-    return is_tracing or torch.compiler.is_exporting()
 
 
 def _checked_dtype(tokens: Tensor, weight: Tensor) -> torch.dtype:
