@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 SOURCE = Path(__file__).parents[1] / "src"
-BASE = {"errors", "_arguments", "_torch", "_tree"}
+BASE = {"errors", "_arguments", "_cached", "_torch", "_tree"}
 CORE = {"ragged", "recurrence"}
 # What each part of the package may import, besides itself and `BASE`.
 MAY_IMPORT = {
@@ -113,3 +113,10 @@ def test_private_torch_names_are_used_in_one_file():
 )
 def test_private_name_is_found_however_it_is_spelled(code):
     assert private_uses(ast.parse(code))
+
+
+def test_no_property_takes_a_lock_that_a_fork_could_copy():
+    functions = (n for t in TREES.values() for n in ast.walk(t) if isinstance(n, ast.FunctionDef))
+    decorators = {ast.unparse(decorator) for f in functions for decorator in f.decorator_list}
+    assert "cached" in decorators
+    assert [name for name in decorators if name.endswith("cached_property")] == []

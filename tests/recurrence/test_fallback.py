@@ -16,6 +16,7 @@ from torch import nn
 
 import unpadded as up
 from reference import COMPILED, LENGTHS, assert_matches_reference, ragged, randn
+from unpadded.recurrence import bridge
 
 BATCH = len(LENGTHS)
 eager = partial(up.scan, backend="eager")
@@ -230,6 +231,54 @@ def test_singular_matrix_in_a_row_raises_as_torch_does(function, backend):
     xs[1, 2] = 0
     with pytest.raises(torch.linalg.LinAlgError):
         up.scan(step, xs, torch.zeros(2, 2, 2), backend=backend)
+
+
+def test_infinite_results_of_a_good_matrix_do_not_run_the_step_again(monkeypatch):
+    def step(x, h):
+        return torch.linalg.inv(x).log(), h
+
+    monkeypatch.delattr(bridge, "for_its_errors")
+    ys, _ = up.scan(step, torch.ones(2, 3, 1, 1) * torch.inf, None, backend="native")
+    assert ys.isneginf().all()
+
+
+def test_looking_for_torchs_error_leaves_no_side_effects():
+    log = []
+
+    def step(x, h):
+        log.append(None)
+        return torch.linalg.inv(x), h
+
+    xs = torch.full((2, 3, 1, 1), torch.nan)
+    up.scan(step, xs, None, backend="native")
+    recorded = len(log)
+    assert up.scan(step, xs, None, backend="native")[0].isnan().all()
+    assert len(log) == recorded
+
+
+def test_a_threshold_that_rounding_decides_is_not_taken_for_a_use_of_the_rows():
+    weight = torch.randint(-1, 2, (256, 256)) * 0.1
+    xs = torch.randint(2, (40, 2, 256)).float()
+    report = up.explain(lambda x, h: ((F.linear(x, weight) > 0).float(), h), xs, None)
+    assert report.backend == "native"
+
+
+def test_an_ill_conditioned_solve_is_not_taken_for_a_use_of_the_rows():
+    def step(x, h):
+        return torch.linalg.solve(x[:, :, None] * x[:, None] + 1e-5 * torch.eye(4), x), h
+
+    assert up.explain(step, torch.randn(8, 2, 4), None).backend == "native"
+
+
+def test_large_rows_are_not_tried_in_large_batches():
+    table, seen = torch.randn(600, 1000), set()
+
+    def step(x, h):
+        seen.add(len(x))
+        return table.repeat(len(x), 1, 1)[torch.arange(len(x)), x], h
+
+    up.scan(step, torch.tensor([[1], [2]]), None, backend="torch")
+    assert max(seen) == 4
 
 
 def test_eager_step_sees_the_running_sequences_longest_first():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -11,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from unpadded._cached import cached
 from unpadded.compiler.ir import Node
 from unpadded.compiler.ir.evaluate import Rows
 from unpadded.compiler.stage import Loop, Phase
@@ -66,7 +66,7 @@ class Batch:
             return self.offsets[owners + 1] - 1 - tokens
         return tokens - self.offsets[owners]
 
-    @cached_property
+    @cached
     def time_major(self) -> TimeMajor:
         # Longest first, so the sequences still running at any step are a prefix.
         order = (-np.diff(self.offsets)).argsort(kind="stable")

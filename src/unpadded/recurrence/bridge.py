@@ -29,7 +29,7 @@ _requires_grad = attrgetter("requires_grad")
 
 @dataclass(eq=False, slots=True)
 class Compiled:
-    """One call of a step, with its present weights, on one backend. It is run once."""
+    """One call of a step, with its present weights, on one backend."""
 
     work: Work
     plan: Plan
@@ -41,22 +41,27 @@ class Compiled:
 
     def run(self, recomputes: bool) -> Results:
         """With `recomputes`, nothing is saved, and the backward pass first runs forward again."""
-        work, plan, found = self.work, self.plan, self.found
-        work.step.y_tree, self.recomputes = plan.y_tree, recomputes
-        inputs = work.tensors.leaves + plan.weights_in(found)
+        work, plan = self.work, self.plan
+        work.step.y_tree = plan.y_tree
+        inputs = work.tensors.leaves + plan.weights_in(self.found)
         for what in plan.trace.derived.values():
             inputs.append(_derive(what, work.batch))
         if torch.is_grad_enabled() and any(map(_requires_grad, inputs)):
-            # Without the tensors, which autograd is to keep or free as it sees fit.
-            self.work = Work(work.step, work.batch, _NO_TENSORS, work.memories)
-            self.found = Fingerprint(found.key, found.floats, [])
-            results = _Scan.apply(self, *inputs)
+            results = _Scan.apply(self._for_autograd(recomputes), *inputs)
         else:
             results = self.forward(inputs)[0]
-        if plan.trace.hides_errors and not all(map(_is_finite, results)):
+        if plan.trace.hides_errors and any(map(_has_nan, results)):
             for_its_errors(work.step, work.batch, work.leaves())
         states = len(work.tensors.states)
         return results[states:], results[:states]
+
+    def _for_autograd(self, recomputes: bool) -> Compiled:
+        """A copy without the tensors, which autograd is to keep or free as it sees fit."""
+        work = Work(self.work.step, self.work.batch, _NO_TENSORS, self.work.memories)
+        found = Fingerprint(self.found.key, self.found.floats, [])
+        return Compiled(
+            work, self.plan, found, self.backend, self.runner, self.may_fall_back, recomputes
+        )
 
     def forward(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         batch, states = self.work.batch, len(self.plan.program.states)
@@ -116,8 +121,8 @@ class Compiled:
             return runner(self.work.batch, inputs, shapes, saved)
 
 
-def _is_finite(result: Tensor) -> bool:
-    return result.is_meta or bool(result.isfinite().all())
+def _has_nan(result: Tensor) -> bool:
+    return not result.is_meta and bool(result.isnan().any())
 
 
 def _derive(what: Derived, batch: Batch) -> Tensor:

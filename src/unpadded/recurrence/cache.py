@@ -55,7 +55,6 @@ def _find_or_compile(
         snapshot.restore()
     if isinstance(plan, Failure):
         for_its_errors(work.step, work.batch, work.leaves())
-        snapshot.restore()
     # Again, since a step may set itself up, or count its calls, when it runs.
     found = fingerprint(step)
     if untouched and isinstance(plan, Plan) and _reads_new_tensors(plan, before, found):

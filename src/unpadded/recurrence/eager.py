@@ -10,10 +10,11 @@ from torch import Tensor
 
 from unpadded._torch import without_saved_tensor_hooks
 from unpadded.backends.batch import Batch
+from unpadded.compiler.guards import Snapshot
 from unpadded.compiler.record import Arguments
 from unpadded.ragged import Ragged
 from unpadded.ragged.rows import take_rows
-from unpadded.recurrence.step import Leaf
+from unpadded.recurrence.step import FlatStep, Leaf
 
 Leaves = Sequence[Any]
 Results = tuple[Leaves, Leaves]  # the ys in the order of the tokens, and the last states
@@ -43,12 +44,12 @@ def run_eagerly(
     return join(outputs, layout.slots), join([states, *reversed(finished)], layout.ranks)
 
 
-def for_its_errors(
-    step: Callable[[Leaves, Leaves, Leaves], Results], batch: Batch, leaves: Arguments[Any]
-) -> None:
+def for_its_errors(step: FlatStep, batch: Batch, leaves: Arguments[Any]) -> None:
     """If the step has a fault of its own, raises it with a traceback that the user can read."""
+    snapshot = Snapshot(step.function)
     with without_saved_tensor_hooks(), torch.random.fork_rng([]):
         run_eagerly(step, batch, leaves)
+    snapshot.restore()
 
 
 def take(leaf: Leaf, rows: Tensor) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 import random
+import warnings
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -18,12 +19,21 @@ from unpadded.backends.batch import Runner
 from unpadded.backends.torch_ops import TorchLoop
 from unpadded.backends.triton import TritonLoop
 from unpadded.compiler.guards import Fingerprint, fingerprint, look_everywhere, places_of
-from unpadded.compiler.record import Arguments, Positions, Sample, Trace, record_for_any_batch
+from unpadded.compiler.record import (
+    Arguments,
+    Positions,
+    Sample,
+    Trace,
+    record,
+    record_for_any_batch,
+    with_values,
+)
 from unpadded.compiler.refusal import Refusal
 from unpadded.compiler.stage import Backward, Loop, Program
 from unpadded.ragged import Ragged
 from unpadded.ragged.any_length import AnyLength
 from unpadded.ragged.container import unchecked
+from unpadded.recurrence.counters import Counters
 from unpadded.recurrence.eager import made_up_row
 from unpadded.recurrence.work import Work
 
@@ -124,19 +134,22 @@ def _compile(work: Work, floats: Collection[int]) -> Plan:
         return ys, states
 
     _check_tensors(work.tensors.leaves, work.batch.device)
-    tensors = Arguments(*([t if len(t) else made_up_row(t) for t in part] for part in work.tensors))
+    parts = ([with_values(t if len(t) else made_up_row(t)) for t in part] for part in work.tensors)
     rows = int(np.count_nonzero(np.diff(work.batch.offsets)))
-    sample = Sample(tensors, work.step.names(), work.memories, rows)
+    sample = Sample(Arguments(*parts), work.step.names(), work.memories, rows)
     generators = [p.value for p in places_of(function).all if type(p.value) in _GENERATORS]
-    unused = pickle.dumps(generators)
+    unused, counters = pickle.dumps(generators), Counters(function)
     recording, numbers = record_for_any_batch(step, sample), {}
     if pickle.dumps(generators) != unused:
         raise Refusal("draws random numbers from Python or NumPy", "Use torch's random functions")
+    counters.check(lambda: record(step, sample))
     _check_tensors(recording.captured, work.batch.device)
     if floats:
         places, usual = places_of(function), recording.outputs
         numbers = {at: as_input(places.floats[at]) for at in floats}
-        with places.replacing_floats(numbers):
+        # Torch would warn of what the step does with a tensor where the user has put a float.
+        with places.replacing_floats(numbers), warnings.catch_warnings():
+            warnings.simplefilter("ignore", UserWarning)
             recording = record_for_any_batch(step, sample)
         torch.testing.assert_close(recording.outputs, usual, equal_nan=True)
         if len(fingerprint(function).floats) != len(places.floats):

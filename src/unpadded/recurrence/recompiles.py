@@ -21,6 +21,8 @@ RECOMPILES_BEFORE_WARNING = 4
 _MAX_SIGNATURES = 8
 _ADVICE = {
     "value": "Keep the value in a tensor, or pass it in static.",
+    "float": "Python needs its value, so it cannot be an input. Change it less often, or use it "
+    "only in arithmetic with tensors, as in x * (torch.rand_like(x) >= p).",
     "shape": "Pass what varies in length as a Ragged, in static.",
 }
 
@@ -82,7 +84,9 @@ def _changed_value(places: Places, previous: _Compile, now: _Compile) -> tuple[s
     owners = [p.value for p in place.lineage() if isinstance(p.value, nn.Module)]
     if owners and id(owners[-1]) not in previous.modules:  # another model, then
         return None
-    return str(place), "shape" if isinstance(place.value, torch.Tensor) else "value"
+    if isinstance(place.value, torch.Tensor):
+        return str(place), "shape"
+    return str(place), "float" if isinstance(place.value, float) else "value"
 
 
 def _changed_shape(previous: _Compile, now: _Compile) -> tuple[str, str] | None:

@@ -56,7 +56,9 @@ class NativeLoop:
         for node in self._totals:
             at = self._first_sum + loop.sums.index(node) if node in loop.sums else None
             self._written.append(_Written.of(node, at))
-        derived: list[Any] = plan.memory.tensors[len(loop.inputs) + len(self._written) :]
+        totals_start, tensors = len(loop.inputs) + self._first_sum, plan.memory.tensors
+        assert tensors[totals_start : totals_start + len(self._totals)] == self._totals
+        derived: list[Any] = tensors[totals_start + len(self._totals) :]
         self._prologue = Invariants(loop, derived) if derived else None
         self._epilogue = None if self._totals == loop.sums else Invariants(loop, loop.sums)
 
@@ -121,7 +123,7 @@ class NativeLoop:
         sizes = batch.sequences, batch.tokens, longest_memory, split.parts
         workspace = buffers.take(self._workspace.nbytes(*sizes))
         regions = saved[0].data_ptr() if saved else 0, workspace.address
-        header = 0, 0, 0, 0, *sizes, split.team, tiles, batch.reverse, *regions
+        header = 0, 0, 0, 0, *sizes, split.team, tiles, batch.reverse, *regions  # see `Header`
         frame = array("q", [*header, *addresses])
         frame.frombytes(batch.offsets.tobytes())
         while (status := self._run(frame.buffer_info()[0])) == Status.PAUSED:

@@ -51,6 +51,8 @@ class _Writer:
         lines = ["if any(global_hooks): return"]
         for place, variable in self._variables.items():
             lines.append(f"{variable} = {self._reach(place)}")
+            if isinstance(place.value, nn.Module):
+                lines.append(f"{variable}_fields = {variable}.__dict__")
             lines += [f"if not ({test}): return" for test in self._tests(variable, place.value)]
         objects = ", ".join(self._objects.values())
         floats = ", ".join(self._variables[place] for place in places.of_floats)
@@ -154,7 +156,7 @@ class _Writer:
         is_hooked = any(fields[name] for name in MODULE_HOOKS)
         if not is_plain or is_hooked or "parametrizations" in fields["_modules"]:
             raise _UnusualError
-        yield _has_keys(f"({v}_fields := {v}.__dict__)", fields)
+        yield _has_keys(f"{v}_fields", fields)
         yield f"{v}.training is {self._constant(module.training)}"
         for name in (*MODULE_HOOKS, *MODULE_MEMBERS):
             yield _has_keys(f"{v}_fields[{name!r}]", fields[name])

@@ -36,6 +36,12 @@ class Place:
             yield place
             place = place.parent
 
+    @property
+    def is_replaceable(self) -> bool:
+        """Whether it is a variable, an attribute or an item, in anything that can be changed."""
+        is_fixed = isinstance(self.holder, (tuple, types.MappingProxyType, type(None)))
+        return self.name is not None and not is_fixed
+
     def put(self, value: Any) -> None:
         holder, name = self.holder, self.name
         if name is None:

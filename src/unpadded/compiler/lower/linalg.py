@@ -1,7 +1,7 @@
 """Linear algebra on a small matrix for each row, unrolled into vector operations.
 
-These replace torch's functions before autograd sees them, so their gradients come with them. As
-with `torch.linalg.solve_ex`, a singular matrix gives values that are not finite, and no error.
+These replace torch's functions before autograd sees them, so their gradients come with them. A
+singular matrix gives NaN, and no error.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ def _eliminate(matrix: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
         chosen = where(rows == best, rest, 0).sum(-2, keepdim=True)
         rest = where(rows == best, rest[..., at : at + 1, :], rest)
         pivot = chosen[..., :1]
-        scaled = chosen[..., 1:] / pivot
+        scaled = chosen[..., 1:] / where(pivot == 0, torch.nan, pivot)
         rest = where(rows == at, scaled, rest[..., 1:] - rest[..., :1] * scaled)
         pivots.append(where(best == at, pivot, -pivot)[..., 0])
     return rest, torch.cat(pivots, -1)

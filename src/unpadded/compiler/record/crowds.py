@@ -1,41 +1,37 @@
-"""Checking that a step treats a row in a large batch as it does in the small one that was recorded.
+"""Running a step on more rows than were recorded, which finds `len(x) > 4` and `h.roll(3, 0)`.
 
-This finds `if len(x) > 4` and `h.roll(3, 0)`. A *crowd* is a batch of copies of the recorded rows,
-in random order, and the step is simply run on it: each copy has to get its original's results.
+A *crowd* is a batch of copies of the recorded rows. The step is simply run on it, and each copy has
+to get the results of its original.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from unpadded._torch import DispatchMode, differentiate, without_function_modes
 from unpadded.compiler import lower
-from unpadded.compiler.ir import Node, Rate, ancestors
+from unpadded.compiler.ir import Node
 from unpadded.compiler.record.capture import swapping, tensors_in
-from unpadded.compiler.record.memory import stand_in_for, storage_of
+from unpadded.compiler.record.memory import refuse_gradients, stand_in_for, storage_of
 from unpadded.compiler.record.positions import Positions
 from unpadded.compiler.record.run import PROBE_ROWS, FlatStep, Sample, probe_lengths
-from unpadded.compiler.record.trace import Arguments, Recording, Trace
+from unpadded.compiler.record.trace import Arguments, Recording
 from unpadded.compiler.refusal import Refusal
 
-_LEAST_ROWS, _MOST_ROWS = 16, 1024
-_MOST_WORK = 2**22  # elements, which take some tens of milliseconds
+_LEAST_ROWS, _MOST_ROWS = 4, 1024
+_MOST_BYTES = 2**24
+_JITTER = 8  # units in the last place
 
 
-def largest_crowd(trace: Trace) -> int:
-    """As many rows as there is time for. `trace` is of one row."""
-    work = sum(
-        node.size * (1 + node.attr[2] // 32 if node.kind == "contract" else 1)
-        for node in ancestors(trace.outputs)
-        if node.rate > Rate.WEIGHT
-    )
-    rows = _MOST_ROWS
-    while rows > _LEAST_ROWS and rows * work > _MOST_WORK:
+def largest_crowd(single: Recording, batch: Recording) -> int:
+    """As many rows as there is time and memory for."""
+    rows, row_bytes = _MOST_ROWS, (batch.nbytes - single.nbytes) // (PROBE_ROWS - 1)
+    while rows > _LEAST_ROWS and rows * row_bytes > _MOST_BYTES:
         rows //= 2
     return rows
 
@@ -45,75 +41,87 @@ def counts_its_rows() -> Refusal:
     return Refusal(deed, "Use neither the number of rows nor a count of calls")
 
 
-def in_a_crowd(
-    step: FlatStep, sample: Sample, batch: Recording, rows: int
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each result and gradient that the step gives for so many rows, beside what it should."""
-    crowd, trace = _Crowd(batch, rows, sample.tensors.xs[0].device), batch.trace
-    leaves = {node: crowd.copies(node) for node in trace.arguments.leaves}
-    given = Arguments(*([leaves[node] for node in part] for part in trace.arguments))
-    positions = [crowd.positions.get(memory) for memory in sample.memories]
-    with sdpa_kernel(SDPBackend.MATH), swapping(crowd.stand_in, {}), crowd:
-        ys, next_states = step(Arguments(*([t.clone() for t in part] for part in given)), positions)
-        outputs = [t.clone() for t in (*ys, *next_states)]
-    for found, recorded in zip(outputs, batch.outputs, strict=True):
-        yield found, recorded[crowd.picks[0]]
+class Crowd(DispatchMode):
+    """Row `at` is a copy of the recorded row `originals[at]`, with the same random numbers.
 
-    pairs = [(t, crowd.copies(c)) for t, c in zip(outputs, trace.cotangents, strict=True) if c]
-    sources = {node: leaf for node, leaf in leaves.items() if node in batch.gradients}
-    gradients = differentiate(pairs, list(sources.values()))
-    for (node, leaf), gradient in zip(sources.items(), gradients, strict=True):
-        expected = batch.gradients[node][crowd.picks[batch.memories[node.attr]]]
-        yield torch.zeros_like(leaf) if gradient is None else gradient, expected
+    With `jitter`, all that the step reads is changed by about as much as rounding would.
+    """
 
-
-class _Crowd(DispatchMode):
-    """As a mode, it gives each copy the random numbers of its original."""
-
-    def __init__(self, batch: Recording, rows: int, device: torch.device) -> None:
+    def __init__(
+        self,
+        sample: Sample,
+        batch: Recording,
+        originals: list[int],
+        jitter: np.random.Generator | None = None,
+    ) -> None:
         super().__init__()
-        self._batch, self._draws = batch, iter(batch.trace.noise)
+        self._batch, self._draws, self._jitter = batch, iter(batch.trace.noise), jitter
         self._own: set[UntypedStorage] = set()
         self._stand_ins: dict[int, tuple[Tensor, Tensor]] = {}  # with the original, for its id
-        generator = torch.Generator().manual_seed(0)
-        originals = torch.randint(PROBE_ROWS, [rows], generator=generator, device="cpu").tolist()
+        device, positions = sample.tensors.xs[0].device, {}
         # Where each row comes from, and for each memory, where each of its positions does.
-        self.picks = {0: torch.tensor(originals, device=device)}
-        self.positions: dict[int, Positions] = {}
+        self._picks = {0: torch.tensor(originals, device=device)}
         for memory in batch.owners:
             lengths = probe_lengths(memory)
-            spans = torch.arange(sum(lengths), device=device).split(lengths)
-            self.picks[memory] = torch.cat([spans[at] for at in originals])
-            self.positions[memory] = Positions(
-                None, memory, [lengths[at] for at in originals], device
-            )
+            spans = torch.arange(sum(lengths), device=device).split_with_sizes(lengths)
+            self._picks[memory] = torch.cat([spans[at] for at in originals])
+            positions[memory] = Positions(None, memory, [lengths[at] for at in originals], device)
+        self._positions = [positions.get(memory) for memory in sample.memories]
 
-    def copies(self, node: Node) -> Tensor:
-        recorded, picks = self._batch.inputs[node], self.picks[self._batch.memories[node.attr]]
-        return recorded.detach()[picks].requires_grad_(recorded.requires_grad)
+    def run(self, step: FlatStep) -> list[tuple[Tensor, Tensor]]:
+        """Each result and each argument's gradient, beside what it should be."""
+        batch, trace = self._batch, self._batch.trace
+        leaves = {node: self._argument(node) for node in trace.arguments.leaves}
+        cotangents = [self._copies(c, batch.inputs[c]) if c else None for c in trace.cotangents]
+        sources = [node for node in leaves if node in batch.gradients]
+        with sdpa_kernel(SDPBackend.MATH), swapping(self._stand_in, {}), self:
+            given = Arguments(*([leaves[node].clone() for node in of] for of in trace.arguments))
+            outputs = [t.clone() for part in step(given, self._positions) for t in part]
+            pairs = [(t, c) for t, c in zip(outputs, cotangents, strict=True) if c is not None]
+            gradients = differentiate(pairs, [leaves[node] for node in sources])
 
-    def stand_in(self, tensor: Tensor) -> Tensor:
+        refuse_gradients(leaves.values())
+        results = [(t, old[self._picks[0]]) for t, old in zip(outputs, batch.outputs, strict=True)]
+        for node, gradient in zip(sources, gradients, strict=True):
+            expected = self._copies(node, batch.gradients[node])
+            results.append((torch.zeros_like(expected) if gradient is None else gradient, expected))
+        return results
+
+    def _argument(self, node: Node) -> Tensor:
+        recorded = self._batch.inputs[node]
+        return self._jittered(self._copies(node, recorded)).requires_grad_(recorded.requires_grad)
+
+    def _copies(self, node: Node, recorded: Tensor) -> Tensor:
+        return recorded.detach()[self._picks[self._batch.memories[node.attr]]]
+
+    def _jittered(self, tensor: Tensor) -> Tensor:
+        if self._jitter is None or not tensor.is_floating_point():
+            return tensor
+        noise = torch.from_numpy(self._jitter.standard_normal(tuple(tensor.shape))).to(tensor)
+        return tensor + tensor * noise * (_JITTER * torch.finfo(tensor.dtype).eps)
+
+    def _stand_in(self, tensor: Tensor) -> Tensor:
         """A copy of any tensor that the step did not make, since it might write to it."""
         if storage_of(tensor) in self._own:
             return tensor
         if id(tensor) not in self._stand_ins:
-            self._stand_ins[id(tensor)] = tensor, stand_in_for(tensor)
+            self._stand_ins[id(tensor)] = tensor, self._jittered(stand_in_for(tensor))
         return self._stand_ins[id(tensor)][1]
 
     def _draw(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         if node := next(self._draws, None):
             memory = self._batch.memories[node.attr]
             rows = sum(probe_lengths(memory)) if memory else PROBE_ROWS
-            numbers = self._batch.inputs[node].reshape(rows, node.size // rows)[self.picks[memory]]
+            numbers = self._copies(node, self._batch.inputs[node].reshape(rows, node.size // rows))
             if numbers.numel() == shape.numel():
                 return numbers.reshape(shape)
         raise counts_its_rows()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if lower.is_random(func):
-            result = lower.run_random(func, self._draw, args, kwargs or {})
-        else:
-            result = func(*args, **(kwargs or {}))
         with without_function_modes():
+            if lower.is_random(func):
+                result = lower.run_random(func, self._draw, args, kwargs or {})
+            else:
+                result = func(*args, **(kwargs or {}))
             self._own.update(map(storage_of, tensors_in(result)))
         return result

@@ -7,7 +7,7 @@ a lowering of its own, and a write through one view shows in all the others.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 import torch
@@ -24,6 +24,10 @@ class Memory:
 
     def __contains__(self, tensor: Tensor) -> bool:
         return storage_of(tensor) in self._contents
+
+    @property
+    def nbytes(self) -> int:
+        return sum(storage.nbytes() for storage in self._contents)
 
     def read(
         self,
@@ -67,6 +71,20 @@ def stand_in_for(tensor: Tensor) -> Tensor:
     """A copy that is still attached, in case the step keeps something that it derives from it."""
     with torch.set_grad_enabled(not tensor.is_inference()):
         return with_values(tensor).clone()
+
+
+def refuse_gradients(made_up: Iterable[Tensor]) -> None:
+    """What a step stores while it is recorded is made from these rows, and is no use in a loss."""
+
+    def refuse(_: Tensor) -> None:
+        raise RuntimeError(
+            "This loss uses a tensor that a scan's step stored. A compiled step runs only while it "
+            'is recorded, on made-up rows. Return the tensor in y, or pass backend="eager".'
+        )
+
+    for tensor in made_up:
+        if tensor.requires_grad:
+            tensor.register_hook(refuse)
 
 
 def storage_of(tensor: Tensor) -> UntypedStorage:

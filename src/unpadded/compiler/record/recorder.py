@@ -47,7 +47,7 @@ class Recorder(_torch.DispatchMode):
         self.memory = Memory()
         self.captured: dict[int, Captured] = {}
         self.in_backward = False
-        self.hides_errors = False  # whether an error of torch's became values that are not finite
+        self.hides_errors = False  # whether an error of torch's would show as NaN
         self.lines: dict[Node, Line | None] = {}
         self._read_only: set[UntypedStorage] = set()
         self._lowering: list[Op] = []

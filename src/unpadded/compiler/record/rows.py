@@ -10,21 +10,22 @@ from __future__ import annotations
 import math
 from functools import reduce
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from unpadded.compiler.ir import Layout, Node, Rate, ancestors, build
 from unpadded.compiler.ir.evaluate import Rows, Values, evaluate, flat
 from unpadded.compiler.ir.linearity import nonlinear_nodes
-from unpadded.compiler.record.crowds import counts_its_rows, in_a_crowd, largest_crowd
-from unpadded.compiler.record.memory import with_values
+from unpadded.compiler.record.crowds import Crowd, counts_its_rows, largest_crowd
 from unpadded.compiler.record.run import PROBE_ROWS, FlatStep, Sample, record
-from unpadded.compiler.record.trace import Arguments, Recording, Trace
+from unpadded.compiler.record.trace import Recording, Trace
 from unpadded.compiler.refusal import Refusal
+
+_JITTERED_RUNS = 12
 
 
 def record_for_any_batch(step: FlatStep, sample: Sample) -> Recording:
-    sample = sample._replace(tensors=Arguments(*([*map(with_values, p)] for p in sample.tensors)))
     batch = record(step, sample)
     single = record(step, sample, batch)
     if not _reads_the_same(single, batch):  # the first run may have set something up
@@ -37,27 +38,37 @@ def record_for_any_batch(step: FlatStep, sample: Sample) -> Recording:
         _check_dependence(batch, rows)
         if not _agree(single, batch, rows):
             raise counts_its_rows()
-    _check_crowds(step, sample, batch, single.trace)
+    _check_crowds(step, sample, single, batch)
     return single
 
 
-def _check_crowds(step: FlatStep, sample: Sample, batch: Recording, trace: Trace) -> None:
-    largest, tolerance = largest_crowd(trace), _tolerance(trace)
-    for rows in {min(sample.rows, largest), largest} - {1, PROBE_ROWS}:
+def _check_crowds(step: FlatStep, sample: Sample, single: Recording, batch: Recording) -> None:
+    largest, tolerance = largest_crowd(single, batch), _tolerance(single.trace)
+    generator = np.random.default_rng(0)
+
+    def agrees(originals: list[int], jitter: np.random.Generator | None = None) -> bool:
+        pairs = Crowd(sample, batch, originals, jitter).run(step)
+        return all(_close(found, expected, tolerance) for found, expected in pairs)
+
+    for rows in sorted({min(sample.rows, largest), largest} - {1, PROBE_ROWS}):
         try:
-            pairs = list(in_a_crowd(step, sample, batch, rows))
+            if agrees(generator.integers(PROBE_ROWS, size=rows).tolist()):
+                continue
+            # Torch rounds differently in a larger batch, which a threshold or a solve may magnify.
+            is_steady = all(agrees([*range(PROBE_ROWS)], generator) for _ in range(_JITTERED_RUNS))
         except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
             continue  # the states are made up
         except Exception as error:
             if rows == sample.rows or isinstance(error, Refusal):
                 raise
             continue  # a step need not take more rows than it will ever be given
-        if not all(_close(*pair, tolerance) for pair in pairs):
+        if is_steady:
             raise counts_its_rows()
 
 
 def _reads_the_same(first: Recording, second: Recording) -> bool:
-    return list(map(id, first.captured)) == list(map(id, second.captured))
+    pairs = (first.captured, second.captured), (first.touched, second.touched)
+    return all(list(map(id, ours)) == list(map(id, theirs)) for ours, theirs in pairs)
 
 
 def _row_results(trace: Trace) -> list[Node]:

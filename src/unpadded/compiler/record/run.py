@@ -17,6 +17,7 @@ from unpadded._torch import differentiate
 from unpadded.compiler import noise
 from unpadded.compiler.ir import Node, Rate, ancestors, build
 from unpadded.compiler.record.interceptors import interceptors
+from unpadded.compiler.record.memory import refuse_gradients
 from unpadded.compiler.record.positions import Positions, pooled
 from unpadded.compiler.record.recorder import Recorder
 from unpadded.compiler.record.trace import Arguments, Derived, Recording, Trace
@@ -126,6 +127,7 @@ class _Run:
         outputs = [*ys, *next_states]
         cotangents = [self._cotangent(t, at, at >= len(ys)) for at, t in enumerate(outputs)]
         gradients = self._differentiate(outputs, cotangents)
+        refuse_gradients(inputs[node] for node in arguments.leaves)
 
         results = [recorder.memory.read(output) for output in outputs]
         if any(node.memory for node in results):
@@ -148,10 +150,17 @@ class _Run:
             gradients=gradient_nodes,
             hides_errors=recorder.hides_errors,
         )
-        originals = [captured.original for captured in weights]
-        owners = {memory: positions.owners for memory, positions in self.positions.items()}
         return Recording(
-            trace, originals, inputs, outputs, gradients, recorder.lines, owners, self.memories
+            trace=trace,
+            captured=[captured.original for captured in weights],
+            touched=[captured.original for captured in recorder.captured.values()],
+            inputs=inputs,
+            outputs=outputs,
+            gradients=gradients,
+            lines=recorder.lines,
+            owners={memory: positions.owners for memory, positions in self.positions.items()},
+            memories=self.memories,
+            nbytes=recorder.memory.nbytes,
         )
 
     def _arguments(self) -> Arguments[Node]:

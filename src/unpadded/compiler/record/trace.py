@@ -51,7 +51,7 @@ class Trace:
     # For each of `ys + next_states` that is differentiable, the input that its gradient comes in.
     cotangents: list[Node | None]
     gradients: dict[Node, Node]
-    hides_errors: bool  # whether a result that is not finite may stand for an error of torch's
+    hides_errors: bool  # whether a NaN in a result may stand for an error of torch's
 
     @property
     def inputs(self) -> list[Node]:
@@ -67,9 +67,11 @@ class Recording(NamedTuple):
 
     trace: Trace
     captured: list[Tensor]  # the originals of `trace.weights`
+    touched: list[Tensor]  # those, and any others that it read but no result depends on
     inputs: dict[Node, Tensor]
     outputs: list[Tensor]
     gradients: dict[Node, Tensor]
     lines: dict[Node, Line | None]
     owners: dict[int, Tensor]  # for each memory, the row of each of its positions
     memories: dict[str, int]  # the memory of each input that has one, by the input's name
+    nbytes: int  # of all the tensors that the run made

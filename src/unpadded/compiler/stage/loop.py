@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from functools import cached_property
 
+from unpadded._cached import cached
 from unpadded.compiler.ir import Node, Rate, ancestors, build, users
 
 _SLACK = 4  # how much wider than the widest value one may be, and still be kept for many tokens
@@ -45,20 +45,20 @@ class Loop:
         """What the loop writes for its backward pass."""
         return () if self.is_backward else self.saved
 
-    @cached_property
+    @cached
     def nodes(self) -> list[Node]:
         return ancestors([*self.next_states, *self.emitted, *self.stored, *self.sums])
 
-    @cached_property
+    @cached
     def memories(self) -> list[int]:
         return sorted({node.memory for node in self.nodes} - {0})
 
-    @cached_property
+    @cached
     def totals(self) -> list[Node]:
         """The sums over tokens. One over sequences alone is left to what follows the loop."""
         return [n for n in self.nodes if n.is_total and any(arg.varies for arg in n.args)]
 
-    @cached_property
+    @cached
     def work(self) -> list[Node]:
         """What is computed for each token. Views are no work: they belong to their users."""
         totals = set(self.totals)

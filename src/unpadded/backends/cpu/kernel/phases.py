@@ -9,7 +9,7 @@ from typing import NamedTuple
 from unpadded.backends.cpu.codegen import TYPES, Function, Module, Value
 from unpadded.backends.cpu.kernel.frame import PHASE_PARAMETERS, Frame, Header, Rows, Workspace
 from unpadded.backends.cpu.kernel.nests import Locate, emit_nest, start_reductions
-from unpadded.backends.cpu.kernel.weights import each_form
+from unpadded.backends.cpu.kernel.weights import Panels, emit_for_each_form
 from unpadded.backends.cpu.plan import Plan, weight_of
 from unpadded.backends.cpu.plan.fusion import Pass, Task
 from unpadded.backends.cpu.plan.memory import Index
@@ -140,7 +140,7 @@ class _Phase:
 
     def product(self, statement: Statement) -> None:
         """`[rows, groups, m, k] @ [groups, k, n]`. Either the rows or `m` are the matrix's rows."""
-        f, node, weight = self.f, statement.node, weight_of(statement.node)
+        f, node = self.f, statement.node
         groups, m, k, n = node.attr
         with self._runs_of_rows(node.domain) as (row, rows):
             a, a_pitch, (a_group, a_m, a_k) = self._matrices(
@@ -150,7 +150,8 @@ class _Phase:
             axes = [_Axis(rows, a_pitch, c_pitch), _Axis(m, a_m, c_m)]
             looped, height = axes if m >= TILE_ROWS else axes[::-1]
             with f.loop(groups) as group, f.loop(looped.extent) as at:
-                for b in each_form(self.frame, weight, group):
+
+                def multiply(b: Panels) -> None:
                     Product(
                         a=a + group * a_group + at * looped.first,
                         b=b.address,
@@ -167,6 +168,8 @@ class _Phase:
                         is_descending=self.step & 1,
                         team=self.frame.address[Header.TEAM],
                     ).emit(f, b.routine, TYPES[node.dtype])
+
+                emit_for_each_form(self.frame, weight_of(node), group, multiply)
 
     def _is_past_first_step(self) -> Value:
         tables, is_backward = self.frame.tables, self.plan.loop.is_backward

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from unpadded.backends.cpu.codegen import BOOL, TYPES, Value
 from unpadded.backends.cpu.kernel.frame import Frame, packed_bytes
 from unpadded.backends.cpu.plan import Weight
-from unpadded.backends.cpu.runtime.dots import least_depth
+from unpadded.backends.cpu.runtime.dots import COLUMNS, least_depth
 from unpadded.backends.cpu.runtime.gemm import panel_width
 from unpadded.backends.cpu.runtime.pack import Packing
 
@@ -34,14 +34,16 @@ def pack_weights(frame: Frame) -> None:
             Packing(*ends, k_stride, n_stride, k, n).emit(f, TYPES[dtype])
 
 
-def each_form(frame: Frame, weight: Weight, group: Value) -> Iterator[Panels]:
-    """The forms that `weight` may have. The code emitted for each runs only if it has that one."""
+def emit_for_each_form(
+    frame: Frame, weight: Weight, group: Value, emit: Callable[[Panels], None]
+) -> None:
+    """The code that is emitted for a form runs only if `weight` has that one in this call."""
     is_packed = _is_packed(frame, weight)
     with frame.f.when(is_packed):
-        yield _packed(frame, weight, group)
+        emit(_packed(frame, weight, group))
     if unpacked := _unpacked(frame, weight, group):
         with frame.f.when(~is_packed):
-            yield unpacked
+            emit(unpacked)
 
 
 def _is_packed(frame: Frame, weight: Weight) -> Value:
@@ -62,7 +64,7 @@ def _unpacked(frame: Frame, weight: Weight, group: Value) -> Panels | None:
     (_, k, n), (_, k_stride, n_stride) = weight.shape, _strides(weight)
     itemsize, target = weight.source.dtype.itemsize, frame.f.target
     width, address = panel_width(target, itemsize), _source(frame, weight, group)
-    if k_stride == itemsize and k >= least_depth(target, itemsize):
+    if k_stride == itemsize and k >= least_depth(target, itemsize) and n >= COLUMNS:
         return Panels("dots", address, k_stride, n_stride)
     if n_stride == itemsize and n % width == 0:  # since `gemm` reads whole panels
         return Panels("gemm", address, k_stride, width * itemsize)
