@@ -110,7 +110,7 @@ class Case:
             assert_close(self.outcome(backend, self.dtype), self.outcome("eager", self.dtype))
 
     def _split(self, batch, parts):
-        return self.split._replace(parts=parts or min(self.split.parts, batch.sequences))
+        return parts or min(self.split[0], batch.sequences), self.split[1]
 
 
 def random_case(seed):
@@ -162,7 +162,7 @@ def _compose(seed, rng):
         options={"reverse": rng.random() < 0.3, "checkpoint": rng.choice((None,) * 8 + (2, 5))},
         frozen=rng.choice((0, 0, 0, 0.3, 0.7, 1)),
         unused=rng.choice((0, 0, 0.5)),
-        split=rng.choice((None, None, Split(2, 1), Split(3, 1), Split(1, 2))),
+        split=rng.choice((None, None, (2, 1), (3, 1), (1, 2))),
         pauses=rng.random() < 0.3,
         packs=seed % 2 == 1,
     )

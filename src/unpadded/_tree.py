@@ -10,8 +10,6 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
-
 MAX_DEPTH = 64
 
 
@@ -24,9 +22,7 @@ class Tree(NamedTuple):
 
     def build(self, leaves: Sequence[Any]) -> Any:
         """This structure around other leaves."""
-        if self is _LEAF:
-            return leaves[0]
-        return tuple(leaves) if self is _PAIR else self._build(iter(leaves))
+        return leaves[0] if self is _LEAF else self._build(iter(leaves))
 
     def _build(self, leaves: Iterator[Any]) -> Any:
         container: Any = self.container
@@ -88,22 +84,15 @@ class Tree(NamedTuple):
 
 _LEAF = Tree(None)
 _NONE = Tree(type(None))
-_PAIR = Tree(tuple, (0, 1), (_LEAF, _LEAF))
-_CONTAINERS = (tuple, list, dict)
 
 
 def flatten(value: Any) -> tuple[list[Any], Tree]:
-    # The commonest trees are at hand, since building one takes as long as a step does.
-    if not isinstance(value, _CONTAINERS):
-        return ([], _NONE) if value is None else ([value], _LEAF)
-    if type(value) is tuple and len(value) == 2 and type(value[0]) is type(value[1]) is Tensor:
-        return [*value], _PAIR
     leaves: list[Any] = []
     return leaves, _flatten(value, leaves, 0)
 
 
 def _flatten(value: Any, leaves: list[Any], depth: int) -> Tree:
-    if isinstance(value, _CONTAINERS):
+    if isinstance(value, (tuple, list, dict)):
         if depth == MAX_DEPTH:
             raise ValueError(
                 f"Tuples, lists and dicts may be nested {MAX_DEPTH} deep, but these go deeper, "

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from unpadded._cached import cached
-from unpadded.compiler.ir import Node
+from unpadded.compiler.ir import Node, Rate
 from unpadded.compiler.ir.evaluate import Rows
 from unpadded.compiler.stage import Loop, Phase
 
@@ -41,7 +41,8 @@ class TimeMajor(NamedTuple):
 class Batch:
     """The offsets of the tokens, and those of each memory's positions.
 
-    They must be valid, and private: native code reads memory by them.
+    They must be valid, and private: native code reads memory by them. The memories are numbered
+    from 1, in order.
     """
 
     def __init__(
@@ -53,6 +54,9 @@ class Batch:
     ) -> None:
         self.offsets, self.reverse, self.device, self.memories = offsets, reverse, device, memories
         self.sequences, self.tokens = len(offsets) - 1, offsets.item(-1)
+        self.counts = [1, self.sequences, self.tokens]  # of rows, as `count_of` picks them
+        for cuts in memories.values():
+            self.counts.append(cuts.item(-1))
 
     def rows(self) -> Rows:
         """A row for each sequence."""
@@ -102,6 +106,20 @@ class Runner(Protocol):
         saved: Sequence[Tensor],
     ) -> tuple[list[Tensor], list[Tensor]]:
         """The loop's results as new tensors of `shapes`, and what it saves for the backward."""
+
+
+def count_of(node: Node) -> int:
+    """Which of a batch's `counts` is the number of rows in a backend's input or result.
+
+    A state is given for each sequence.
+    """
+    if node.rate <= Rate.WEIGHT:
+        return 0
+    return 2 + node.memory if node.memory or node.rate is Rate.TOKEN else 1
+
+
+def rows_of(node: Node, batch: Batch) -> int:
+    return batch.counts[count_of(node)]
 
 
 def owners_of(offsets: IndexArray) -> IndexArray:

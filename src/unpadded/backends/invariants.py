@@ -9,19 +9,10 @@ import torch
 from torch import Tensor
 
 from unpadded._torch import is_autocasting
-from unpadded.backends.batch import Batch
-from unpadded.compiler.ir import Node, Rate, ancestors
+from unpadded.backends.batch import Batch, rows_of
+from unpadded.compiler.ir import Node, ancestors
 from unpadded.compiler.ir.evaluate import Values, compute, flat
 from unpadded.compiler.stage import Loop
-
-
-def rows_of(node: Node, batch: Batch) -> int:
-    """The rows that a backend's input or result has. A state is given for each sequence."""
-    if node.rate <= Rate.WEIGHT:
-        return 1
-    if node.memory:
-        return int(batch.memories[node.memory][-1])
-    return batch.tokens if node.rate is Rate.TOKEN else batch.sequences
 
 
 class Invariants:

@@ -8,8 +8,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from unpadded.backends.batch import Batch, TimeMajor
-from unpadded.backends.invariants import Invariants, rows_of, without_autocast
+from unpadded.backends.batch import Batch, TimeMajor, rows_of
+from unpadded.backends.invariants import Invariants, without_autocast
 from unpadded.compiler.ir import Node, Rate, ancestors
 from unpadded.compiler.ir.evaluate import Rows, Values, arguments, compute, flat, sum_over_rows
 from unpadded.compiler.stage import Loop, Phase

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
@@ -18,12 +18,9 @@ from unpadded.ragged.offsets import Integers, read_integers, spans
 from unpadded.ragged.rnn_arguments import read_lengths
 
 Input = TypeVar("Input", Tensor, PackedSequence, Ragged)
-
-
-class Sequences(NamedTuple):
-    xs: Ragged  # the innermost level alone
-    restore: Callable[[Tensor], Any]  # from flat output tokens to the form of the input
-    is_batched: bool = True
+# The innermost level alone, the way from flat output tokens back to the form of the input, and
+# whether that has a batch axis.
+Sequences: TypeAlias = tuple[Ragged, Callable[[Tensor], Any], bool]
 
 
 def stored_tensor(input: object) -> Tensor:
@@ -51,13 +48,13 @@ def read_input(
         innermost = input
         while isinstance(innermost.values, Ragged):
             innermost = innermost.values
-        return Sequences(innermost, input.with_flat_values)
+        return innermost, input.with_flat_values, True
     if isinstance(input, PackedSequence):
         layout = packing.read_layout(input)
         xs = unchecked(layout.flatten(input.data), torch.from_numpy(layout.offsets))
-        return Sequences(xs, layout.pack)
+        return xs, layout.pack, True
     xs = Ragged.from_nested(input)
-    return Sequences(xs, partial(_like_jagged, input, xs))
+    return xs, partial(_like_jagged, input, xs), True
 
 
 def check_width(tokens: Tensor, input_size: int) -> None:
@@ -80,18 +77,19 @@ def _read_dense(input: Tensor, lengths: Integers | None, batch_first: bool) -> S
                 f"lengths= needs a batch, but input of shape {list(input.shape)} is one sequence. "
                 "Slice it to its length, or add a batch axis."
             )
-        return Sequences(_equal_lengths(input, 1, input.shape[0]), lambda ys: ys, is_batched=False)
+        return _equal_lengths(input, 1, input.shape[0]), lambda ys: ys, False
     batch, steps = input.shape[:2] if batch_first else input.shape[1::-1]
     if lengths is None:
         tokens = (input if batch_first else input.transpose(0, 1)).flatten(0, 1)
         xs = _equal_lengths(tokens, batch, steps)
-        return Sequences(xs, partial(_like_dense, batch, steps, batch_first))
+        return xs, partial(_like_dense, batch, steps, batch_first), True
     lengths = read_lengths(lengths, input, batch_first)
     xs = Ragged.from_padded(input, lengths, batch_first=batch_first)
-    return Sequences(
-        xs,
-        lambda ys: xs.with_flat_values(ys).to_padded(batch_first=batch_first, total_length=steps),
-    )
+
+    def restore(ys: Tensor) -> Tensor:
+        return xs.with_flat_values(ys).to_padded(batch_first=batch_first, total_length=steps)
+
+    return xs, restore, True
 
 
 def _equal_lengths(tokens: Tensor, batch: int, steps: int) -> Ragged:

@@ -5,8 +5,9 @@ They inherit their constructors, parameters and saved form from torch's, and rep
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ _STEPS: dict[str, Callable[..., Any]] = {
     "GRU": steps.gru,
     "LSTM": steps.lstm,
 }
+_NATIVE_DTYPES = (torch.float32, torch.float64)
 
 
 class RNN(nn.RNN):
@@ -104,8 +106,9 @@ def _forward(
         )
 
     weights = layer.all_weights
-    dtype = _checked_dtype(stored, weights[0][0])
-    has_native_loop = _has_native_loop(weights[0][0])
+    first = weights[0][0]
+    dtype = _checked_dtype(stored, first)
+    has_native_loop = first.is_cpu and dtype in _NATIVE_DTYPES  # or torch's kernels are faster
     if is_torch_form and not has_native_loop:
         if not is_dense:  # torch takes a pack, its width and its state on trust
             batch = len(packing.read_layout(input).order)
@@ -116,9 +119,9 @@ def _forward(
     xs, restore, is_batched = read_input(input, lengths, layer.batch_first)
     tokens = xs.flat_values
     check_width(tokens, layer.input_size)
-    states = _given_states(layer, hx, len(xs), is_batched, dtype)
+    states = None if hx is None else _given_states(layer, hx, len(xs), is_batched, dtype)
     if has_native_loop or len(tokens) == 0:
-        xs = xs if tokens.dtype == dtype else xs.to(dtype)
+        xs = xs if tokens.dtype is dtype else xs.to(dtype)
         ys, finals = _run_scans(layer, weights, xs, states, is_batched)
     else:
         shapes = _state_shapes(layer, len(xs))
@@ -133,30 +136,25 @@ def _run_scans(
     states: list[Tensor] | None,
     is_batched: bool,
 ) -> tuple[Tensor, list[Tensor]]:
-    is_lstm, inits = layer.mode == "LSTM", list[Any]()
+    is_lstm = layer.mode == "LSTM"
+    inits: Iterable[Any]
     if states is None:
         c = xs.flat_values.new_zeros(len(xs), layer.hidden_size)
         h = c[:, : layer.proj_size] if layer.proj_size else c
-        inits += [(h, c) if is_lstm else h] * len(weights)
+        inits = repeat((h, c) if is_lstm else h)
     else:
         rows = [state.to(xs.dtype).unbind() for state in states]
-        inits += zip(*rows, strict=True) if is_lstm else rows[0]
+        inits = zip(*rows, strict=True) if is_lstm else rows[0]
 
-    step = steps.projected_lstm if layer.proj_size else _STEPS[layer.mode]
+    step: Callable[..., Any] = steps.projected_lstm if layer.proj_size else _STEPS[layer.mode]
     no_biases = () if layer.bias else (None, None)
-    passes = [
-        Pass(partial(step, w_ih, w_hh, *no_biases, *others), init)
-        for (w_ih, w_hh, *others), init in zip(weights, inits, strict=True)
-    ]
+    passes: list[Pass] = []
+    for own, init in zip(weights, inits, strict=False):
+        passes.append((partial(step, *own[:2], *no_biases, *own[2:]), init, None))
     dropout = layer.dropout if layer.training else 0.0
     ys, finals = run_stack(passes, xs, bool(layer.bidirectional), dropout)
     parts = zip(*finals, strict=True) if is_lstm else [finals]
-    return ys, [stack_rows(part, is_batched) for part in parts]
-
-
-def _has_native_loop(weight: Tensor) -> bool:
-    """Where it has none, torch's own kernels are the fastest."""
-    return weight.is_cpu and weight.dtype in (torch.float32, torch.float64)
+    return ys, list(map(stack_rows, parts, repeat(is_batched)))
 
 
 def _checked_dtype(tokens: Tensor, weight: Tensor) -> torch.dtype:

@@ -14,7 +14,7 @@ from unpadded._tree import flatten
 from unpadded.errors import SequenceError
 from unpadded.nn.adapters import as_step, first_state, make_cell, recurrent_mask
 from unpadded.nn.inputs import Input, check_width, read_input, stored_tensor
-from unpadded.nn.stacking import Pass, run_stack, uncompiled
+from unpadded.nn.stacking import run_stack, uncompiled
 from unpadded.nn.states import checked_state, stack_rows
 from unpadded.ragged.offsets import Integers
 
@@ -99,7 +99,7 @@ class Recurrent(nn.Module):
             inits = _unstack(hx, inits, is_batched) if is_stacked else _read_list(hx, inits)
         rate = self.recurrent_dropout if self.training else 0.0
         passes = [
-            Pass(
+            (
                 as_step(cell, rate > 0, self.zoneout, self.training),
                 init,
                 recurrent_mask(init, rate) if rate else None,

@@ -3,23 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, TypeAlias, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from unpadded._torch import is_autocasting
+from unpadded._torch import is_any_autocast_enabled, is_autocasting
 from unpadded.ragged import Ragged
 from unpadded.recurrence.scan import scan
 
-
-class Pass(NamedTuple):
-    """One direction of one layer."""
-
-    step: Callable[..., Any]
-    init: Any
-    static: Tensor | None = None
+# One direction of one layer: its step, its first state, and its static input.
+Pass: TypeAlias = tuple[Callable[..., Any], Any, Tensor | None]
 
 
 def uncompiled(forward: Callable[..., tuple[Any, Any]]) -> Callable[..., tuple[Any, Any]]:
@@ -31,7 +26,7 @@ def run_stack(
     passes: Sequence[Pass], xs: Ragged, bidirectional: bool, dropout: float
 ) -> tuple[Tensor, list[Any]]:
     """The top layer's flat tokens, and the last state of each pass. The order is torch's."""
-    if is_autocasting(xs.device):
+    if is_any_autocast_enabled() and is_autocasting(xs.device):
         # A state keeps its dtype from step to step, and rounding it would compound.
         with torch.autocast(xs.device.type, enabled=False):
             return run_stack(passes, xs, bidirectional, dropout)

@@ -63,13 +63,13 @@ def _find_or_compile(
         key = fingerprint(step).key
         _run_first_step(work)
         if fingerprint(step).key != key:
-            _store(_steps, (signature, key), Variants(sets_itself_up=True), MAX_STEPS)
+            store(_steps, (signature, key), Variants(sets_itself_up=True), MAX_STEPS)
         return _find_or_compile(work, signature, None)
     if before.key != found.key:
         is_alike = len(before.floats) == len(found.floats)
         variants = Variants({}, variants.changing, variants.fixed) if is_alike else Variants()
-    _store(variants.plans, variants.key(found.floats), plan, MAX_VARIANTS)
-    _store(_steps, (signature, found.key), variants, MAX_STEPS)
+    store(variants.plans, variants.key(found.floats), plan, MAX_VARIANTS)
+    store(_steps, (signature, found.key), variants, MAX_STEPS)
     if isinstance(plan, Plan):
         count_compile(work, signature, variants.key(found.floats))
     return plan, found
@@ -90,7 +90,7 @@ def _run_first_step(work: Work) -> None:
     work.step(*([take(leaf, index) for leaf in part] for part, index in parts))
 
 
-def _store(cache: dict[Any, T], key: Hashable, value: T, limit: int) -> None:
+def store(cache: dict[Any, T], key: Hashable, value: T, limit: int) -> None:
     cache[key] = value
     if len(cache) > limit:
         del cache[next(iter(cache))]

@@ -35,13 +35,19 @@ class Choice:
         return self.compiled.backend if self.compiled else "eager"
 
 
-def choose(step: FlatStep, batch: Batch, leaves: Arguments[Any], backend: str) -> Choice:
-    """The backend that was asked for, or under "auto" the fastest that can run the step."""
+def requested(backend: str) -> str:
+    """`backend`, or for "auto", what the environment says that it means."""
     name = "backend"
     if backend == "auto":
         name, backend = "UNPADDED_BACKEND", os.environ.get("UNPADDED_BACKEND") or "auto"
     if backend not in _NAMES:
         raise ValueError(f"{name} must be one of {', '.join(_NAMES)}, but is {backend!r}.")
+    return backend
+
+
+def choose(step: FlatStep, batch: Batch, leaves: Arguments[Any], backend: str) -> Choice:
+    """The backend that was asked for, or under "auto" the fastest that can run the step."""
+    backend = requested(backend)
     # A scan within a step that is being recorded becomes part of that step.
     if backend == "eager" or batch.tokens == 0 or is_swapping():
         return Choice()

@@ -10,12 +10,14 @@ import torch
 from unpadded._torch import is_any_autocast_enabled, is_profiling
 from unpadded.backends.batch import Batch
 from unpadded.compiler.record import Arguments, is_swapping
+from unpadded.ragged import Ragged
 from unpadded.recurrence.call import Call
 from unpadded.recurrence.choice import choose
 from unpadded.recurrence.eager import Results, run_eagerly
 from unpadded.recurrence.fallback import warn_once
 from unpadded.recurrence.pieces import in_chunks, run_eagerly_twice, without_empty_sequences
 from unpadded.recurrence.precision import in_full_precision
+from unpadded.recurrence.shortcut import take_shortcut
 from unpadded.recurrence.step import FlatStep, Step
 
 
@@ -69,10 +71,15 @@ def scan(
     """
     if torch.compiler.is_dynamo_compiling():  # which could only get in the way
         options = {"static": static, "reverse": reverse, "level": level, "checkpoint": checkpoint}
-        result: tuple[Any, Any] = torch.compiler.disable(scan)(
-            step, xs, init, **options, backend=backend
-        )
-        return result
+        uncompiled: Step = torch.compiler.disable(scan)
+        return uncompiled(step, xs, init, **options, backend=backend)
+    is_plain = static is None and checkpoint is None and type(level) is int and level == -1
+    if (
+        is_plain
+        and type(xs) is Ragged
+        and (done := take_shortcut(step, xs, init, reverse, backend))
+    ):
+        return done
     call = Call(step, xs, init, static, reverse, level)
     if checkpoint is not None and (type(checkpoint) is not int or checkpoint < 1):
         raise ValueError(f"checkpoint must be a positive number of steps, not {checkpoint!r}.")

@@ -20,6 +20,7 @@ MAX_KEPT_BYTES = 256 * 2**20
 _MAX_KEPT_BUFFERS = 16
 _LEAST_LENT_BYTES = 2**17  # malloc itself keeps smaller blocks at hand
 _ALIGNMENT = 64
+_nbytes = attrgetter("nbytes")
 
 
 class Buffer(NamedTuple):
@@ -48,7 +49,7 @@ def take(nbytes: int) -> Buffer:
 
 
 def give_back(buffer: Buffer) -> None:
-    if buffer.nbytes + sum(map(attrgetter("nbytes"), tuple(_spare))) > MAX_KEPT_BYTES:
+    if buffer.nbytes + sum(map(_nbytes, tuple(_spare))) > MAX_KEPT_BYTES:
         _spare.clear()
     if buffer.nbytes <= MAX_KEPT_BYTES:
         _spare.append(buffer)

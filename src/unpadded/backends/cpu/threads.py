@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import TypeAlias
 
 import torch
 
@@ -16,14 +16,11 @@ _HANDING_OVER = 30_000  # a product, to threads that are waiting for it
 _CACHED_BYTES = 2**19  # weights up to this size stay in a core's own cache
 
 
-class Split(NamedTuple):
-    """Either each thread has a part of the sequences, or a team shares one part's products."""
+# The number of parts, each with a thread and sequences of its own, or else the size of the team
+# that shares the products of the one part.
+Split: TypeAlias = tuple[int, int]
 
-    parts: int
-    team: int
-
-
-_ALONE = Split(1, 1)
+_ALONE = (1, 1)
 
 
 class Splitter:
@@ -47,13 +44,13 @@ class Splitter:
     def __call__(self, batch: Batch, parts: int = 0) -> Split:
         """A backward pass has to keep the `parts` of its forward pass."""
         if parts > 1:
-            return Split(parts, 1)
+            return parts, 1
         threads, token = torch.get_num_threads(), self.token_cost(batch)
         work = batch.tokens * token
         if threads == 1 or work < 2 * _WAKING_A_THREAD:
             return _ALONE
         if parts == 1 or batch.sequences == 1:
-            return Split(1, threads) if self._products else _ALONE
+            return (1, threads) if self._products else _ALONE
         parts = min(threads, batch.sequences, work // _WAKING_A_THREAD)
         steps = int((batch.offsets[1:] - batch.offsets[:-1]).max())
         by_rows = max(work / parts, steps * token) + steps * self._step
@@ -61,4 +58,4 @@ class Splitter:
         serial = work - batch.tokens * self._products + steps * self._forks * _HANDING_OVER
         # Operands and results cross between the cores' caches at every product.
         by_columns = 1.15 * shared / threads + serial
-        return Split(1, threads) if by_columns < by_rows else Split(parts, 1)
+        return (1, threads) if by_columns < by_rows else (parts, 1)

@@ -1,0 +1,103 @@
+"""The tensors that a kernel reads and writes. It trusts their sizes, and checks nothing itself."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unpadded._torch import overrides_ops
+from unpadded.backends.batch import Batch, count_of
+from unpadded.backends.cpu.plan import Plan
+from unpadded.backends.cpu.plan.memory import totals_in_order
+from unpadded.backends.invariants import Invariants
+from unpadded.compiler.ir import Rate
+
+Shapes = Sequence[Sequence[int]]
+
+_NO_AXES: Any = [()]
+_size, _is_cpu = attrgetter("dtype", "nbytes"), attrgetter("is_cpu")
+
+
+class Tensors:
+    """A kernel is given a loop's inputs, then what it writes, then values derived from the inputs.
+
+    It writes the states, what is emitted, and the totals. Most sums are totals as they stand.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        loop, totals = plan.loop, totals_in_order(plan.loop)
+        self._names = [node.attr for node in loop.inputs]
+        self._reads = [(node.dtype, count_of(node), node.nbytes) for node in loop.inputs]
+        self._totals, self._first_sum = totals, len(loop.states) + len(loop.emitted)
+        # The position of the result whose shape each has, if it is one.
+        results: list[int | None] = [*range(self._first_sum)]
+        results += [
+            self._first_sum + loop.sums.index(n) if n in loop.sums else None for n in totals
+        ]
+        self._writes = [
+            (torch.empty(0, dtype=node.dtype, device="cpu"), at, count_of(node), node.size)
+            for node, at in zip([*loop.states, *loop.emitted, *totals], results, strict=True)
+        ]
+        self._added_to = [
+            at for at, node in enumerate(totals, self._first_sum) if node.rate is Rate.SEQUENCE
+        ]
+        rest: list[Any] = plan.memory.tensors[len(loop.inputs) + self._first_sum :]
+        assert rest[: len(totals)] == totals
+        self._prologue = Invariants(loop, rest[len(totals) :]) if rest[len(totals) :] else None
+        self._epilogue = None if totals == loop.sums else Invariants(loop, loop.sums)
+
+    def line_up(
+        self, batch: Batch, inputs: Sequence[Tensor], shapes: Shapes
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """All that the kernel is given, and those among them that it writes."""
+        counts = batch.counts
+        sizes = [(dtype, counts[count] * nbytes) for dtype, count, nbytes in self._reads]
+        if list(map(_size, inputs)) != sizes:
+            pairs = zip(self._names, inputs, sizes, strict=True)
+            name = next(name for name, tensor, size in pairs if _size(tensor) != size)
+            raise RuntimeError(f"{name} has changed its shape or dtype since the scan began.")
+        written = [
+            # Sizes one by one are the quickest to parse.
+            like.new_empty(*((counts[count], size) if at is None else shapes[at] or _NO_AXES))
+            for like, at, count, size in self._writes
+        ]
+        for at in self._added_to:
+            written[at].zero_()
+        line = [*(inputs if _are_plain(inputs) else map(in_plain_memory, inputs)), *written]
+        if self._prologue:
+            line += map(Tensor.contiguous, self._prologue(batch, line, {}))
+        return line, written
+
+    def results(
+        self, batch: Batch, line: list[Tensor], written: list[Tensor], shapes: Shapes
+    ) -> list[Tensor]:
+        if not self._epilogue:
+            return written
+        first = self._first_sum
+        totals = dict(zip(self._totals, written[first:], strict=True))
+        sums = zip(self._epilogue(batch, line, totals), shapes[first:], strict=True)
+        return written[:first] + [t if t.shape == shape else t.reshape(shape) for t, shape in sums]
+
+
+def in_plain_memory(tensor: Tensor) -> Tensor:
+    if _are_plain([tensor]):
+        return tensor
+    if overrides_ops(type(tensor)):  # whose `copy_` may return another tensor without memory
+        raise RuntimeError(
+            f"A {type(tensor).__name__} has taken the place of a tensor that the scan saved. "
+            'Native code cannot read it: pass backend="eager".'
+        )
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+
+
+def _are_plain(tensors: Sequence[Tensor]) -> bool:
+    return (
+        all(map(_is_cpu, tensors))
+        and all(map(Tensor.is_contiguous, tensors))
+        and all(map(Tensor.data_ptr, tensors))
+        and not any(map(Tensor.is_neg, tensors))
+    )
