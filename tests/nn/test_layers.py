@@ -139,7 +139,7 @@ def test_native_loop_agrees_with_torch(name, options, bias, monkeypatch):
 def test_torchs_kernels_take_every_form(name, options, device, monkeypatch):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    monkeypatch.setattr("unpadded.nn.layers._has_native_loop", lambda weight: False)
+    monkeypatch.setattr("unpadded.nn.layers._NATIVE_DTYPES", ())
     monkeypatch.delattr("unpadded.nn.stacking.scan")
     rng = random.Random(0)
     for form, first in itertools.product(FORMS, [True, False]):
