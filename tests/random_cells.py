@@ -178,7 +178,12 @@ def _lengths(rng):
 
 def _is_well_conditioned(case):
     """Whether eager float32 stays well within its tolerance of eager float64."""
-    outcomes = (case.outcome("eager", dtype).values() for dtype in (torch.float32, torch.float64))
+    try:
+        outcomes = [case.outcome("eager", t).values() for t in (torch.float32, torch.float64)]
+    except RuntimeError as error:
+        if "memory descriptor" not in str(error):
+            raise
+        return False  # torch itself cannot run it: its gradient of `gelu` refuses some strides
     pairs = ((narrow.double(), wide.double()) for narrow, wide in zip(*outcomes, strict=True))
     return all((a - b).abs().max() <= 1e-5 * b.abs().max().clamp_min(1e-3) for a, b in pairs)
 
