@@ -57,11 +57,18 @@ def optimized(source: str, target: Target) -> llvm.ModuleRef:
 def _machine(target: Target) -> llvm.TargetMachine:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    reach = "small" if _has_jit_link(target) else "large"
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        target.cpu, target.features, opt=2, reloc="pic", codemodel="small"
+        target.cpu, target.features, opt=2, reloc="pic", codemodel=reach
     )
 
 
 @functools.cache
 def _engine() -> llvm.LLJIT:
-    return llvm.create_lljit_compiler(_machine(host()))
+    return llvm.create_lljit_compiler(_machine(host()), use_jit_link=_has_jit_link(host()))
+
+
+def _has_jit_link(target: Target) -> bool:
+    """JITLink loads code next to its constants. The older linker may put gigabytes between them,
+    and then aborts the process unless the code uses addresses of full width."""
+    return "windows" not in target.triple
