@@ -45,10 +45,16 @@ POOLING = {
     "adaptive_avg_pool": lambda image: F.adaptive_avg_pool2d(image, (2, 3)),
     "nearest": lambda image: F.interpolate(image, scale_factor=(2, 0.5)),
 }
+MAX_POOLING = {
+    "max_pool1d": lambda line: F.max_pool1d(line, 2, ceil_mode=True),
+    "max_pool2d": lambda image: F.max_pool2d(image, 2, 1, 1),
+    "max_pool3d": lambda image: F.max_pool3d(image[:, None], (2, 1, 3), 2, (1, 0, 1)),
+    "max_pool_with_ties": lambda image: F.max_pool2d(image - image.detach(), 3, 2, 1),
+    "max_pool_indices": lambda image: F.max_pool2d(image, 2, (1, 2), 1, (2, 1), True, True)[1],
+}
 LAYERS = {
     "linear": lambda line: F.interpolate(line, 7, mode="linear", align_corners=True),
     "bilinear": lambda image: F.interpolate(image, (4, 7), mode="bilinear"),
-    "max_pool": lambda image: F.max_pool2d(image, 2, 1, 1),
     "conv_transpose1d": lambda line, taps: F.conv_transpose1d(line, taps, None, 2, 1, dilation=2),
     "conv_transpose2d": lambda image, kernel, bias: F.conv_transpose2d(
         image, kernel, bias, stride=2, output_padding=(1, 0), groups=2
@@ -81,7 +87,7 @@ ON_WEIGHTS = {
 
 
 @pytest.mark.parametrize("backend", COMPILED)
-@in_groups(POOLING | ON_ROWS | LAYERS | ON_WEIGHTS)
+@in_groups(POOLING | MAX_POOLING | ON_ROWS | LAYERS | ON_WEIGHTS)
 def test_op_matches_torch(rows, backend):
     assert_rows_match(rows, OPERANDS, backend)
 

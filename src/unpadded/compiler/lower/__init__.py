@@ -5,6 +5,7 @@ An op that is in neither table falls back on torch's own decomposition of it.
 
 from unpadded.compiler.lower import (
     fused_cells,
+    max_pooling,
     normalization,
     pointwise,
     primitives,
@@ -25,6 +26,7 @@ __all__ = [
     "Draw",
     "fused_cells",
     "is_random",
+    "max_pooling",
     "normalization",
     "one_hot",
     "pointwise",
