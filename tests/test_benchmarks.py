@@ -1,6 +1,7 @@
 """The benchmarks' report, and that what they race computes the same thing. Nothing is timed."""
 
 import shutil
+from importlib.metadata import version
 from statistics import mean
 from xml.etree import ElementTree
 
@@ -112,7 +113,7 @@ def test_a_quick_run_prints_and_a_full_one_writes(tmp_path, capsys):
 def test_a_broken_section_fails_the_run_but_not_the_others(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(SECTIONS, "zoo", ("no_such_module", "measure"))
     assert main(["zoo", "machine", "--quick"], tmp_path) == 1
-    assert torch.__version__ in capsys.readouterr().out
+    assert version("torch") in capsys.readouterr().out
 
 
 def test_a_missing_peer_is_not_measured(monkeypatch):

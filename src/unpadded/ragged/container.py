@@ -400,8 +400,8 @@ def _one_level(ragged: Ragged, method: str) -> Tensor:
 def unchecked(values: Tensor | Ragged, offsets: Tensor) -> Ragged:
     """A Ragged of parts that are known to agree, without the constructor's checks and copy."""
     ragged = object.__new__(Ragged)
-    fields = ragged.__dict__
-    fields["values"], fields["offsets"] = values, offsets
+    object.__setattr__(ragged, "values", values)
+    object.__setattr__(ragged, "offsets", offsets)
     return ragged
 
 
