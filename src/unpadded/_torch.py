@@ -164,11 +164,13 @@ _patch_lock = lock_that_survives_fork()
 def rewriting_function_arguments(rewrite: Callable[[Any], Any]) -> Iterator[None]:
     """Passes the arguments of this thread's `autograd.Function.apply` calls through `rewrite`.
 
-    No mode sees those calls. The patch goes on the base class, which `apply` reaches through
-    `super()`, so it also catches an `apply` that was bound to a name beforehand.
+    No mode sees those calls. Up to torch 2.13, `apply` reaches the base class through `super()`, so
+    a patch there also catches an `apply` that was bound to a name beforehand. Later it is native
+    code, and such a call is missed.
     """
-    thread = threading.get_ident()
-    base: Any = _SingleLevelFunction
+    thread: int | None = threading.get_ident()
+    is_python = isinstance(vars(torch.autograd.Function)["apply"], classmethod)
+    base: Any = _SingleLevelFunction if is_python else torch.autograd.Function
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() == thread:
@@ -182,6 +184,7 @@ def rewriting_function_arguments(rewrite: Callable[[Any], Any]) -> Iterator[None
         try:
             yield
         finally:
+            thread = None  # since the patch itself may have been bound to a name
             if outer:
                 base.apply = outer
             else:

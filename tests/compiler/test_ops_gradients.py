@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import unpadded as up
 from op_tables import assert_rows_match, floats, in_groups, weight
 from reference import COMPILED
 
@@ -99,3 +100,20 @@ def test_custom_function_keeps_its_own_backward(rows, backend):
 @in_groups(GIVEN_A_PARAMETER)
 def test_custom_function_given_a_parameter_trains_it(rows, backend):
     assert_rows_match(rows, OPERANDS, backend)
+
+
+@pytest.mark.filterwarnings("ignore::unpadded.FallbackWarning")
+@pytest.mark.parametrize("derive", [lambda w: w, torch.tanh])
+def test_weight_that_reaches_autograd_unseen_still_trains(derive):
+    unseen_apply = vars(torch._C._FunctionBase)["apply"].__get__(None, Spike)
+    w, xs = torch.randn(7, requires_grad=True), up.Ragged.from_lengths(torch.randn(5, 7), [2, 3])
+    given = derive(w)
+    (expected,) = torch.autograd.grad((xs.values * Spike.apply(derive(w))).sum(), w)
+
+    def step(x, h):
+        return None, h + x * unseen_apply(given)
+
+    with pytest.raises(up.CompileError, match=r"hands a weight to an autograd\.Function"):
+        up.scan(step, xs, torch.zeros(2, 7), backend="native")
+    _, final = up.scan(step, xs, torch.zeros(2, 7))
+    torch.testing.assert_close(torch.autograd.grad(final.sum(), w)[0], expected)

@@ -332,3 +332,18 @@ def test_functional_call_uses_the_weights_of_each_call():
         weights = {name: randn(*weight.shape) for name, weight in cell.named_parameters()}
         check(lambda x, h, w=weights: torch.func.functional_call(cell, w, (x, h)), weights)
     check(cell)
+
+
+def test_class_of_a_built_in_method_is_followed():
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * Scaled.gain
+
+    scaled = vars(torch._C._FunctionBase)["apply"].__get__(None, Scaled)  # as torch 2.14 binds it
+    for Scaled.gain in (2, 3):
+        check(lambda x, h: (h, scaled(h) + x))

@@ -119,10 +119,10 @@ class Walk:
             self._attributes(value, vars(value), False)
         elif not isinstance(value, _BY_IDENTITY):
             self._instance(value, cls)
-        elif isinstance(getattr(value, "__self__", None), (type(None), type, types.ModuleType)):
+        elif isinstance(getattr(value, "__self__", None), (type(None), types.ModuleType)):
             self.key.append(value)
         else:
-            names = ("__name__", "__self__")  # a built-in method, bound to an object
+            names = ("__name__", "__self__")  # a built-in method, bound to an object or a class
             self.push(value, names, [getattr(value, name) for name in names])
 
     def _python_module(self, module: types.ModuleType) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
@@ -88,6 +88,19 @@ class Recorder(_torch.DispatchMode):
         if storage_of(tensor) in self._read_only:
             deed = "writes to a tensor that outlives the step"
             raise Refusal(deed, "Carry the value in the state")
+
+    def check_no_gradient_escapes(self, outputs: Iterable[Tensor]) -> None:
+        """A weight that autograd saw in place of its stand-in would get no gradient."""
+        seen = {None, *(captured.stand_in.grad_fn for captured in self.captured.values())}
+        pending: list[Any] = [output.grad_fn for output in outputs]
+        while pending:
+            if (function := pending.pop()) in seen:
+                continue
+            seen.add(function)
+            pending += [earlier for earlier, _ in function.next_functions]
+            if function.name().endswith("AccumulateGrad") and function.variable not in self.memory:
+                deed = "hands a weight to an autograd.Function in a way that cannot be recorded"
+                raise Refusal(deed, "Write TheFunction.apply(...) in the step, not an alias of it")
 
     def __torch_dispatch__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with _torch.without_function_modes():

@@ -125,6 +125,7 @@ class _Run:
         recorder, inputs, arguments = self.recorder, self.inputs, self._arguments()
         ys, next_states = self._call(step, arguments)
         outputs = [*ys, *next_states]
+        recorder.check_no_gradient_escapes(outputs)
         cotangents = [self._cotangent(t, at, at >= len(ys)) for at, t in enumerate(outputs)]
         gradients = self._differentiate(outputs, cotangents)
         refuse_gradients(inputs[node] for node in arguments.leaves)
