@@ -40,17 +40,17 @@ def peak(effort: Effort) -> Table:
     rows = []
     for name, workload in BATCHED.items():
         larger = workload.times(_TRAINING_FACTOR)
-        ours, packed = (_cost(p, larger, effort).nbytes for p in (_training, _packed_training))
+        ours, packed = (_bytes(p, larger, effort) for p in (_training, _packed_training))
         rows.append(_ratio_row(f"{name}, training, against packed", ours, packed, 1))
     for name, workload in BATCHED.items():
         larger = workload.times(_INFERENCE_FACTOR)
         ys = 4 * larger.width * sum(larger.draw(effort.first_seed))
         output = ys + 4 * larger.width * 2 * larger.batch
-        ours = _cost(_inference, larger, effort).nbytes
+        ours = _bytes(_inference, larger, effort)
         label = f"{name}, inference, against the output"
         rows.append(_ratio_row(label, ours, output, OVER_THE_OUTPUT))
         if name == "series":
-            ours = _cost(_final_state_only, larger, effort).nbytes
+            ours = _bytes(_final_state_only, larger, effort)
             rows.append(_ratio_row(f"{name}, no `y`, against its size", ours, ys, WITHOUT_OUTPUT))
     return Table(["Case", "unpadded", "Yardstick", "Ratio"], rows)
 
@@ -58,13 +58,15 @@ def peak(effort: Effort) -> Table:
 def growth(effort: Effort) -> Table:
     if sys.platform != "linux":
         return _UNSUPPORTED
-    rows, base = [], _cost(_training, equal_lengths(200, 32, 64), effort, is_raced=True)
+    rows, base = [], equal_lengths(200, 32, 64)
+    base_bytes = _bytes(_training, base, effort)
     for name, steps, batch in (("steps", 2000, 32), ("sequences", 200, 320)):
-        grown = _cost(_training, equal_lengths(steps, batch, 64), effort, is_raced=True)
-        label = f"Ten times the {name}"
+        grown, label = equal_lengths(steps, batch, 64), f"Ten times the {name}"
+        seconds = in_fresh_process(_race_sizes, grown, base, effort)
+        grown_bytes = _bytes(_training, grown, effort)
         rows += [
-            _ratio_row(f"{label}: time", grown.seconds, base.seconds, MOST_GROWTH, duration),
-            _ratio_row(f"{label}: memory", grown.nbytes, base.nbytes, MOST_GROWTH),
+            _ratio_row(f"{label}: time", *seconds, MOST_GROWTH, duration),
+            _ratio_row(f"{label}: memory", grown_bytes, base_bytes, MOST_GROWTH),
         ]
     million, is_finite = in_fresh_process(_train_on_a_million_steps)
     figures = [f"{duration(million.seconds)}, {megabytes(million.nbytes)}", "", ""]
@@ -111,17 +113,26 @@ def _cell(xs: Tensor) -> LSTM:
     return LSTM(xs.shape[1], xs.shape[1])
 
 
-def _cost(prepare: Prepare, workload: Workload, effort: Effort, is_raced: bool = False) -> _Cost:
-    return in_fresh_process(_cost_here, prepare, workload, effort, is_raced)
+def _bytes(prepare: Prepare, workload: Workload, effort: Effort) -> int:
+    return in_fresh_process(_bytes_here, prepare, workload, effort)
 
 
-def _cost_here(prepare: Prepare, workload: Workload, effort: Effort, is_raced: bool) -> _Cost:
+def _bytes_here(prepare: Prepare, workload: Workload, effort: Effort) -> int:
     # Compiling, and loading libraries, are not what is being measured.
     prepare(torch.randn(3, workload.width), [2, 1])()
+    return _watch(_on_a_batch(prepare, workload, effort)).nbytes
+
+
+def _race_sizes(grown: Workload, base: Workload, effort: Effort) -> tuple[float, float]:
+    large, small = (_on_a_batch(_training, workload, effort) for workload in (grown, base))
+    # Ten to a turn, or the small batch would always find its caches emptied by the large one.
+    seconds = race({"large": large, "small": lambda: [small() for _ in range(10)]}, effort)
+    return seconds["large"], seconds["small"] / 10
+
+
+def _on_a_batch(prepare: Prepare, workload: Workload, effort: Effort) -> Run:
     lengths = workload.draw(effort.first_seed)
-    run = prepare(torch.randn(sum(lengths), workload.width), lengths)
-    cost = _watch(run)
-    return cost._replace(seconds=race({"warm": run}, effort)["warm"]) if is_raced else cost
+    return prepare(torch.randn(sum(lengths), workload.width), lengths)
 
 
 def _train_on_a_million_steps() -> tuple[_Cost, bool]:
