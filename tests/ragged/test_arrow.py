@@ -113,7 +113,7 @@ def test_a_dtype_that_arrow_lacks_is_refused(dtype):
         to_arrow(torch.zeros(1, dtype=dtype), [np.array([0, 1])])
 
 
-def test_missing_pyarrow_names_the_extra(monkeypatch):
+def test_missing_pyarrow_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(ImportError, match="pip install pyarrow"):
         from_arrow(None)

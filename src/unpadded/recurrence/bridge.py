@@ -86,10 +86,8 @@ class Compiled:
             return self._in_torch_ops(runner).backward(inputs, (), grads)
         if self.recomputes:
             saved = self.forward(inputs)[1]
-        given, first_state = (
-            [inputs[at] for at in backward.reads],
-            len(self.plan.trace.arguments.xs),
-        )
+        given = [inputs[at] for at in backward.reads]
+        first_state = len(self.plan.trace.arguments.xs)
         for at in backward.cotangents:
             grad = grads[at]
             given.append(torch.zeros_like(inputs[first_state + at]) if grad is None else grad)

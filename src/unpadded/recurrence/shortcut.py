@@ -35,7 +35,7 @@ _MAX_ROUTES = 64
 class _Route(NamedTuple):
     plan: Plan
     runner: Runner
-    floats: list[str]
+    python_values: Hashable
     trees: tuple[Tree, Tree, Tree]
 
 
@@ -66,7 +66,7 @@ def take_shortcut(
         route = _route_of(Call(step, xs, init, None, reverse, -1), found, backend)
         with compiling:
             store(_routes, signature, route, _MAX_ROUTES)
-    if not route or route.floats != [*map(float.hex, found.floats)]:
+    if not route or route.python_values != found.python_values:
         return None
 
     work = Work(FlatStep(step, *route.trees), batch, Arguments([tokens], states, ()), ())
@@ -85,4 +85,4 @@ def _route_of(call: Call, found: Fingerprint, backend: str) -> _Route | None:
     if compiled.found.python_values != found.python_values or not same_tensors:
         return None
     trees = step.x_tree, step.state_tree, step.static_tree
-    return _Route(compiled.plan, compiled.runner, [*map(float.hex, found.floats)], trees)
+    return _Route(compiled.plan, compiled.runner, found.python_values, trees)

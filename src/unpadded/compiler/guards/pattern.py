@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from unpadded._torch import GLOBAL_MODULE_HOOKS, MODULE_HOOKS, MODULE_MEMBERS
 from unpadded.compiler.guards.classes import describe, is_library, mentions_of
 from unpadded.compiler.guards.places import Place, Places
-from unpadded.compiler.guards.walk import FLOATS, FUNCTION_EXTRAS, PLAIN
+from unpadded.compiler.guards.walk import FLOATS, FUNCTION_EXTRAS, PLAIN, is_unbound_builtin
 
 # Gives the floats and the tensors of a step that matches, or else `None`.
 Pattern = Callable[[Any], tuple[list[float], list[Tensor]] | None]
@@ -174,5 +174,4 @@ def _is_fixed(value: Any) -> bool:
     """Whether the walk puts the value itself in the key, and looks no further."""
     if isinstance(value, types.ModuleType):
         return is_library(value.__name__)
-    is_builtin = isinstance(value, types.BuiltinFunctionType)
-    return is_builtin and isinstance(value.__self__, (type(None), types.ModuleType))
+    return is_unbound_builtin(value)

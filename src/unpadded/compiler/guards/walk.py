@@ -119,7 +119,7 @@ class Walk:
             self._attributes(value, vars(value), False)
         elif not isinstance(value, _BY_IDENTITY):
             self._instance(value, cls)
-        elif isinstance(getattr(value, "__self__", None), (type(None), types.ModuleType)):
+        elif is_unbound_builtin(value):
             self.key.append(value)
         else:
             names = ("__name__", "__self__")  # a built-in method, bound to an object or a class
@@ -213,6 +213,13 @@ class Walk:
             is_record = cls is types.SimpleNamespace or cls is argparse.Namespace
             takes_all = described.runs_library_code and not is_record
             self._attributes(value, fields, takes_all or (self._sees_all and (is_own or is_record)))
+
+
+def is_unbound_builtin(value: object) -> bool:
+    """Whether it is native code that belongs to no object, and so cannot change."""
+    if not isinstance(value, _BY_IDENTITY):
+        return False
+    return isinstance(getattr(value, "__self__", None), (type(None), types.ModuleType))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from unpadded.compiler.lower.products import Sizes, per_axis
 from unpadded.compiler.lower.tables import decomposes
-
-Sizes = Sequence[int]
 
 
 def _max_pool(
@@ -28,8 +26,8 @@ def _max_pool(
     pooled = op(x.new_zeros(1, 1, *space), *options, ceil_mode)[0].shape[2:]
     arange = partial(torch.arange, device=x.device)
     places = x.new_zeros(1, 1, dtype=torch.int64)  # in the flattened space: [windows, taps]
-    per_axis = (list(option) * (axes // len(option)) for option in options)
-    for n, windows, k, s, p, d in zip(space, pooled, *per_axis, strict=True):
+    settings = (per_axis(option, axes) for option in options)
+    for n, windows, k, s, p, d in zip(space, pooled, *settings, strict=True):
         taps = arange(windows)[:, None] * s - p + arange(k) * d
         is_inside = (taps >= 0) & (taps < n)
         if not is_inside.any(1).all():

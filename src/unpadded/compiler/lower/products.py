@@ -59,12 +59,17 @@ def _trilinear(a: Tensor, b: Tensor, c: Tensor, *axes: Any) -> Tensor:
     return torch.einsum(f"{','.join(operands)}->{result}", a, b, c)
 
 
+def per_axis(option: Sizes, axes: int) -> list[int]:
+    """A stride, a padding or the like, of which one number stands for every axis."""
+    return list(option) * (axes // len(option))
+
+
 class _Windows:
     """The windows of a convolution over `[rows, channels, *space]`, as matrices."""
 
     def __init__(self, shape: Sizes, weight: Tensor, options: Sequence[Any]) -> None:
         axes = len(shape) - 2
-        self.stride, self.padding, self.dilation = (list(o) * (axes // len(o)) for o in options[:3])
+        self.stride, self.padding, self.dilation = (per_axis(o, axes) for o in options[:3])
         self.shape, self.kernel, self.groups = shape, weight.shape[2:], options[5]
         self.matrices = weight.reshape(self.groups, len(weight) // self.groups, -1)
 
@@ -111,10 +116,10 @@ class _Windows:
 def _transposed_shape(x: Tensor, weight: Tensor, options: Sequence[Any]) -> list[int] | None:
     """The output of a transposed convolution, unless its padding makes room for more windows."""
     axes = x.dim() - 2
-    per_axis = (list(options[at]) * (axes // len(options[at])) for at in (0, 1, 2, 4))
+    settings = (per_axis(options[at], axes) for at in (0, 1, 2, 4))
     shape = [len(x), weight.shape[1] * options[5]]
     for n, k, stride, padding, dilation, extra in zip(
-        x.shape[2:], weight.shape[2:], *per_axis, strict=True
+        x.shape[2:], weight.shape[2:], *settings, strict=True
     ):
         if extra >= stride:
             return None

@@ -19,7 +19,7 @@ from unpadded.compiler.ir import Node
 from unpadded.compiler.record.capture import swapping, tensors_in
 from unpadded.compiler.record.memory import refuse_gradients, stand_in_for, storage_of
 from unpadded.compiler.record.positions import Positions
-from unpadded.compiler.record.run import PROBE_ROWS, FlatStep, Sample, probe_lengths
+from unpadded.compiler.record.run import PROBE_ROWS, FlatStep, Sample, probe_lengths, probe_rows
 from unpadded.compiler.record.trace import Arguments, Recording
 from unpadded.compiler.refusal import Refusal
 
@@ -110,8 +110,7 @@ class Crowd(DispatchMode):
 
     def _draw(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         if node := next(self._draws, None):
-            memory = self._batch.memories[node.attr]
-            rows = sum(probe_lengths(memory)) if memory else PROBE_ROWS
+            rows = probe_rows(self._batch.memories[node.attr])
             numbers = self._copies(node, self._batch.inputs[node].reshape(rows, node.size // rows))
             if numbers.numel() == shape.numel():
                 return numbers.reshape(shape)

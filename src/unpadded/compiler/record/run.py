@@ -44,6 +44,11 @@ def probe_lengths(memory: int) -> list[int]:
     return [2, 1, 3 * memory - 2]
 
 
+def probe_rows(memory: int) -> int:
+    """How many rows a tensor has in the recorded batch. A memory has one for each position."""
+    return sum(probe_lengths(memory)) if memory else PROBE_ROWS
+
+
 def record(step: FlatStep, sample: Sample, batch: Recording | None = None) -> Recording:
     """Records a batch of `PROBE_ROWS` rows, or once that is done, the one row that is compiled."""
     return _Run(sample, batch).run(step)
@@ -86,7 +91,7 @@ class _Run:
         return positions
 
     def _argument(self, tensor: Tensor, name: str, rate: Rate, memory: int = 0) -> Node:
-        rows = 1 if self.batch else sum(probe_lengths(memory)) if memory else PROBE_ROWS
+        rows = 1 if self.batch else probe_rows(memory)
         leaf = tensor.detach()[torch.arange(rows, device=self.device) % len(tensor)].contiguous()
         # Whatever the initial state is, a later one may need a gradient. It is often all zeros.
         is_state = rate is Rate.STEP and leaf.is_floating_point()
@@ -116,7 +121,7 @@ class _Run:
             return 0
         in_batch = next((node.size for node in self.batch.inputs if node.attr == name), None)
         for memory in (0, *self.positions):
-            if in_batch == size * (sum(probe_lengths(memory)) if memory else PROBE_ROWS):
+            if in_batch == size * probe_rows(memory):
                 self.batch.memories[name] = memory
                 return memory
         raise Refusal("shares random numbers among the rows of the batch", "Draw some for each row")
