@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 import unpadded as up
 from benchmarks import passes
+from benchmarks.cells import LSTM
 from benchmarks.passes import MODES, Forward, race_passes
 from benchmarks.report.table import Row, Table, speed_up_row
 from benchmarks.timing import Effort
 from benchmarks.workloads import WORKLOADS, Workload, equal_lengths
-from tests.zoo import LSTM
 
 # How many times faster than the built-in layer: in training, and in inference.
 TARGETS = {

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 import unpadded as up
+from benchmarks.cells import Pair, PairCell
 from benchmarks.report.table import Row, Table, duration, times
 from benchmarks.timing import Effort, race
 from benchmarks.workloads import BATCHED, Workload
-from tests.zoo import Pair, PairCell
 from unpadded import fluid
 
 MOST_OVERHEAD, _LEARNING_RATE = 1.3, 0.01

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 import unpadded as up
+from benchmarks.cells import CELLS
 from benchmarks.passes import (
     Forward,
     packed_layer,
@@ -24,7 +25,6 @@ from benchmarks.passes import (
 from benchmarks.report.table import Row, Table, duration, speed_up_row, times
 from benchmarks.timing import Effort, race
 from benchmarks.workloads import BATCHED, Workload
-from tests.zoo import CELLS
 
 MOST_OF_CUDNN, LEAST_OVER_LOOP = 1.5, 10
 CUSTOM_CELLS = ("gru", "layernorm_lstm", "mogrifier", "slstm")

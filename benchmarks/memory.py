@@ -16,10 +16,10 @@ from torch import Tensor, nn
 
 import unpadded as up
 from benchmarks import passes
+from benchmarks.cells import LSTM, Pair
 from benchmarks.report.table import NOT_MEASURED, Row, Table, duration, megabytes, times
 from benchmarks.timing import Effort, Run, in_fresh_process, race
 from benchmarks.workloads import BATCHED, Workload, equal_lengths
-from tests.zoo import LSTM, Pair
 
 OVER_THE_OUTPUT, WITHOUT_OUTPUT, MOST_GROWTH = 1.25, 0.25, 12
 # Batches are enlarged until they dwarf the allocator's noise. Packed training is too slow for more.

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from benchmarks.cells import LSTM
 from benchmarks.passes import MODES, race_passes, scanned
 from benchmarks.peers.problem import Batch, Problem, Weights
 from benchmarks.peers.worker import solve_all
 from benchmarks.report.table import NOT_MEASURED, Row, Table, duration, speed_up_row
 from benchmarks.timing import Effort, in_fresh_process
 from benchmarks.workloads import BATCHED, Workload
-from tests.zoo import LSTM
 
 
 class Peer(NamedTuple):

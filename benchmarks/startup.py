@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import torch
 
+from benchmarks.cells import CELLS
 from benchmarks.report.table import Row, Table, duration, times
 from benchmarks.timing import Effort, in_fresh_process
-from tests.zoo import CELLS
 
 LSTM_SECONDS, CELL_SECONDS, CACHE_SPEED_UP = 2, 6, 3
 _WIDTH, _LENGTHS = 128, [9, 4, 6]

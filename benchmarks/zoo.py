@@ -4,11 +4,11 @@ from statistics import geometric_mean
 
 import torch
 
+from benchmarks.cells import CELLS, Cell
 from benchmarks.passes import python_loop, race_passes, scanned
 from benchmarks.report.table import Table, speed_up_row
 from benchmarks.timing import Effort
 from benchmarks.workloads import WORKLOADS, Workload
-from tests.zoo import CELLS, Cell
 
 MEAN_TARGET, EACH_TARGET = 8, 3
 _COLUMNS = ("Cell", "`chars`: unpadded", "Loop", "`series`: unpadded", "Loop", "Speed-up")

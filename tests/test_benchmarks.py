@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pack_sequence
 
 from benchmarks import runtimes
 from benchmarks.__main__ import SECTIONS, main
+from benchmarks.cells import CELLS
 from benchmarks.passes import python_loop
 from benchmarks.report.page import DOCS, publish
 from benchmarks.report.regions import marked, read_region, with_region
@@ -19,7 +20,6 @@ from benchmarks.timing import QUICK
 from benchmarks.workloads import WORKLOADS, equal_lengths
 from reference import map_leaves, one_at_a_time
 from unpadded import Ragged
-from zoo import CELLS
 
 PAGE = f"""Prose.
 {marked("losses")}

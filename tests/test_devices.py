@@ -16,9 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import unpadded as up
+from benchmarks.cells import CELLS
 from reference import LENGTHS, map_leaves, named_tensors, ragged, randn
 from unpadded import Ragged, _torch, fluid
-from zoo import CELLS
 
 aten = torch.ops.aten
 MAY_MIX_DEVICES = (aten.copy_, aten.index, aten.index_put_, aten._pack_padded_sequence)

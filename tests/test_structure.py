@@ -120,3 +120,12 @@ def test_no_property_takes_a_lock_that_a_fork_could_copy():
     decorators = {ast.unparse(decorator) for f in functions for decorator in f.decorator_list}
     assert "cached" in decorators
     assert [name for name in decorators if name.endswith("cached_property")] == []
+
+
+def test_benchmarks_import_nothing_from_the_tests():
+    tests = {"tests", *(path.stem for path in Path(__file__).parent.iterdir())}
+    trees = [
+        ast.parse(path.read_text("utf-8")) for path in SOURCE.parent.glob("benchmarks/**/*.py")
+    ]
+    imported = {path for tree in trees for _, path in imported_names(ast.walk(tree))}
+    assert trees and tests.isdisjoint(path.partition(".")[0] for path in imported)

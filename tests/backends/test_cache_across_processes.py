@@ -6,20 +6,20 @@ import sys
 from pathlib import Path
 
 from backends.harness import cell_and_inputs, forget_plans, train_natively
+from benchmarks.cells import GRUD
 from unpadded.backends.cpu import jit
-from zoo import GRUD
 
 # No other test has these sizes, so the kernels can only come from that process.
 OTHER_PROCESS = """
 from backends.harness import cell_and_inputs, train_natively
-from zoo import GRUD
+from benchmarks.cells import GRUD
 train_natively(*cell_and_inputs(GRUD, 2, 11, [5, 1, 2]))
 """
 
 
 def test_another_process_with_another_batch_fills_the_cache_for_this_one(monkeypatch):
-    environment = os.environ | {"PYTHONHASHSEED": "12345"}
     command, tests = [sys.executable, "-c", OTHER_PROCESS], Path(__file__).parents[1]
+    environment = os.environ | {"PYTHONHASHSEED": "12345", "PYTHONPATH": str(tests.parent)}
     subprocess.run(command, cwd=tests, env=environment, check=True)
 
     optimized, compiled = jit.optimized, []

@@ -15,10 +15,10 @@ from backends.harness import (
     threads,
     train_natively,
 )
+from benchmarks.cells import GRUD, LSTM, DeltaNet, ElmanLM
 from reference import assert_close
 from unpadded.backends.cpu import buffers, native
 from unpadded.backends.cpu.kernel.frame import Status
-from zoo import GRUD, LSTM, DeltaNet, ElmanLM
 
 # Enough work to be shared among threads: by sequences, and by the columns of each product.
 BATCHES = {"many sequences": [*range(60), 0, 200], "one sequence": [700]}

@@ -13,13 +13,13 @@ from backends.harness import (
     shaped_like,
     train_natively,
 )
+from benchmarks.cells import LSTM, CRFForward, LayerNormLSTM
 from reference import LENGTHS, assert_matches_reference
 from unpadded.backends.cpu import jit, native
 from unpadded.backends.cpu.codegen import TYPES, Module
 from unpadded.backends.cpu.runtime.gemm import emit_gemm
 from unpadded.backends.cpu.runtime.pack import emit_pack
 from unpadded.backends.cpu.target import host
-from zoo import LSTM, CRFForward, LayerNormLSTM
 
 # An instruction that adds to a whole vector of sums. The group is the register that holds them.
 ACCUMULATES = {

@@ -5,7 +5,7 @@ import torch
 
 import unpadded as up
 from backends.harness import threads
-from zoo import LSTM
+from benchmarks.cells import LSTM
 
 
 def results(cell, xs, backend):

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import unpadded as up
+from benchmarks.cells import CELLS
 from reference import assert_close, map_leaves, named_tensors, one_at_a_time, ragged, randn
 from unpadded.backends.triton import jit
-from zoo import CELLS
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 ON_A_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]

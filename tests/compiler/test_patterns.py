@@ -13,9 +13,9 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 import unpadded as up
+from benchmarks.cells import GRU, LSTM
 from unpadded.compiler.guards import fingerprint, keys, look_everywhere, places_of
 from unpadded.compiler.guards.pattern import pattern_of
-from zoo import GRU, LSTM
 
 SOURCE = """
 class Base(nn.Module):

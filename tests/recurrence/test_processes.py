@@ -13,10 +13,10 @@ from torch.utils.data import DataLoader
 
 import unpadded as up
 from backends.harness import cell_and_inputs, needs_posix, threads, train_natively
+from benchmarks.cells import LSTM
 from reference import assert_close, assert_matches_reference, ragged, randn
 from unpadded.backends.cpu import buffers, native
 from unpadded.recurrence import cache, plans
-from zoo import LSTM
 
 # Enough work to be shared among threads.
 MANY = [*range(60), 0, 90]

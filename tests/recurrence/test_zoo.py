@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import unpadded as up
+from benchmarks.cells import CELLS
 from reference import BACKENDS, LENGTHS, assert_matches_reference, map_leaves
-from zoo import CELLS
 
 pytestmark = [pytest.mark.parametrize("backend", BACKENDS), pytest.mark.parametrize("name", CELLS)]
 
