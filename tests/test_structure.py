@@ -37,14 +37,6 @@ TREES = {
 }
 
 
-def nodes_that_run(node):
-    """All but what is under `if TYPE_CHECKING`."""
-    yield node
-    is_for_types = isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
-    for child in node.orelse if is_for_types else ast.iter_child_nodes(node):
-        yield from nodes_that_run(child)
-
-
 def imported_names(nodes):
     """Each name that is bound by an import, and its full dotted path."""
     for node in nodes:
@@ -91,7 +83,7 @@ def test_imports_point_one_way():
 
 
 def test_no_modules_import_each_other_in_a_cycle():
-    graph = {module: our_modules(nodes_that_run(tree)) for module, tree in TREES.items()}
+    graph = {module: our_modules(ast.walk(tree)) for module, tree in TREES.items()}
     assert set(graphlib.TopologicalSorter(graph).static_order()) == set(TREES)
 
 

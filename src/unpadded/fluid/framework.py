@@ -24,11 +24,14 @@ class Block:
 
     def add(self, variable: _Variable) -> _Variable:
         self.vars[variable.name] = variable
-        self.program.plans.clear()
+        self.note_change()
         return variable
 
     def append(self, operator: Operator) -> None:
         self.ops.append(operator)
+        self.note_change()
+
+    def note_change(self) -> None:
         self.program.plans.clear()
 
     def has_var(self, name: str) -> bool:

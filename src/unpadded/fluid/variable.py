@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from unpadded.fluid.dtypes import name_of
 from unpadded.fluid.operators import Role
 
-if TYPE_CHECKING:
-    from unpadded.fluid.framework import Block
+
+class Owner(Protocol):
+    """What a variable needs of the block that it belongs to."""
+
+    program: Any
+
+    def note_change(self) -> None: ...
 
 
 class Spec(NamedTuple):
@@ -39,7 +44,7 @@ class Variable:
     # Makes NumPy leave `np.float32(2) * variable` to us.
     __array_ufunc__ = None
 
-    def __init__(self, block: Block, name: str, spec: Spec, *, persistable: bool = False) -> None:
+    def __init__(self, block: Owner, name: str, spec: Spec, *, persistable: bool = False) -> None:
         self.block, self.name, self.spec = block, name, spec
         self.persistable, self.stop_gradient = persistable, False
         self.checks_feed = False
@@ -48,7 +53,7 @@ class Variable:
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name in ("persistable", "stop_gradient"):
-            self.block.program.plans.clear()
+            self.block.note_change()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -69,7 +74,7 @@ class Variable:
 class Parameter(Variable):
     """A variable that optimizers train."""
 
-    def __init__(self, block: Block, name: str, spec: Spec) -> None:
+    def __init__(self, block: Owner, name: str, spec: Spec) -> None:
         super().__init__(block, name, spec, persistable=True)
         self.trainable = True
         self.optimize_attr = {"learning_rate": 1.0}

@@ -79,13 +79,13 @@ class Recurrence(ABC):
 
     def _outer(self, given: object, what: str) -> Variable:
         variable = check_variable(given, what)
-        if variable.block is self._block:
-            return self._hoisted(variable, what)
+        if self._block and variable.block is self._block:
+            return self._hoisted(self._block, variable, what)
         return self._layer.variable(variable)
 
-    def _hoisted(self, variable: Variable, what: str) -> Variable:
+    def _hoisted(self, block: Block, variable: Variable, what: str) -> Variable:
         """Moves the layers that compute `variable` ahead of the block, if no step changes them."""
-        block, outside = variable.block, self._layer.block
+        outside = self._layer.block
         needed, moved = {variable.name}, []
         for at, operator in reversed(list(enumerate(block.ops))):
             if not needed.isdisjoint(operator.outputs):
