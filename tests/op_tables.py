@@ -7,12 +7,13 @@ compiled step, but each has its own inputs, state and weights, so a failure name
 import inspect
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 import torch
 
 import unpadded as up
-from reference import assert_matches_reference, named_tensors
+from reference import assert_matches_reference, map_leaves, named_tensors, one_at_a_time
 
 LENGTHS = (4, 0, 7, 1, 3, 2, 2, 1)
 FLOATS = (torch.float64, torch.float32)
@@ -70,7 +71,11 @@ def in_groups(table):
 
 
 def assert_rows_match(rows, operands, backend, dtype=torch.float64, values=None, **comparison):
-    """Compares each row with torch. Float inputs are drawn from `values`, if it is given."""
+    """Compares each row with torch. Float inputs are drawn from `values`, if it is given.
+
+    torch computes those in float64, since its float32 result at an extreme value depends on the
+    processor.
+    """
     xs, weights = {name: {} for name in rows}, {name: {} for name in rows}
     for name, op in rows.items():
         for key in inspect.signature(op).parameters:
@@ -82,9 +87,9 @@ def assert_rows_match(rows, operands, backend, dtype=torch.float64, values=None,
 
     # The state stays zero, so each op gets exactly the operands that were drawn. A compiler cannot
     # know that: it sees an op that reads the state and feeds the next, forward and backward.
-    def step(x, state):
+    def step(ops, x, state):
         ys, new = {}, {}
-        for name, op in rows.items():
+        for name, op in ops.items():
             arguments = {key: _tied_to(state[name], value) for key, value in x[name].items()}
             ys[name] = op(**arguments, **weights[name])
             total = sum(_row_sums(y, dtype) for y in named_tensors(ys[name], name).values())
@@ -93,7 +98,19 @@ def assert_rows_match(rows, operands, backend, dtype=torch.float64, values=None,
 
     init = {name: torch.zeros(len(LENGTHS), dtype=dtype, requires_grad=True) for name in rows}
     comparison.setdefault("elementwise", values is not None)
-    assert_matches_reference(step, xs, init, backend=backend, weights=weights, **comparison)
+    if values is not None:
+        exact = partial(step, {name: partial(_in_float64, op, dtype) for name, op in rows.items()})
+        comparison["reference"] = lambda _, *inputs: one_at_a_time(exact, *inputs)
+    assert_matches_reference(
+        partial(step, rows), xs, init, backend=backend, weights=weights, **comparison
+    )
+
+
+def _in_float64(op, dtype, **operands):
+    def cast(source, target, tree):
+        return map_leaves(lambda t: t.to(target) if t.dtype is source else t, tree)
+
+    return cast(torch.float64, dtype, op(**cast(dtype, torch.float64, operands)))
 
 
 def _tied_to(zero, value):

@@ -95,7 +95,6 @@ ACTIVATIONS = {
     "gelu_tanh": lambda a: F.gelu(a, approximate="tanh"),
     "softplus_beta": lambda a: F.softplus(a, beta=2, threshold=3),
     "threshold": lambda a: F.threshold(a, 0.5, -2.0),
-    "glu": lambda a: F.glu(a[:, 1:]),
     "relu_in_place": lambda a: F.relu(a * 2, inplace=True),
     "dropout_in_eval": lambda a: F.dropout(a, 0.5, training=False),
 }
@@ -207,3 +206,13 @@ def test_piecewise_activation_matches_torch(rows, dtype, backend):
     assert_rows_match(rows, OPERANDS, backend, dtype, values=numbers)
     with torch.no_grad():
         assert_rows_match(rows, OPERANDS, backend, dtype, values=EXTREMES)
+
+
+@pytest.mark.parametrize("backend", COMPILED)
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_gated_unit_matches_torch(dtype, backend):
+    rows = {"glu": lambda a: F.glu(a[:, 1:])}
+    # sigmoid(-100) is 0 in float32 alone, so its product with infinity has no float64 answer.
+    numbers = [value for value in EXTREMES if value != -100]
+    assert_rows_match(rows, OPERANDS, backend, dtype)
+    assert_rows_match(rows, OPERANDS, backend, dtype, values=numbers)
