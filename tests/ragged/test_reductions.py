@@ -108,3 +108,21 @@ def test_work_follows_the_tokens_and_not_the_sequences():
         return seen.calls
 
     assert watch(10) == watch(1000)
+
+
+@pytest.mark.parametrize("neighbour", [2, 3, 4])
+@pytest.mark.parametrize(
+    ("reduce", "value"),
+    [
+        (torch.amax, -math.inf),
+        (torch.amin, math.inf),
+        (lambda x, dim: x.amax((dim, -1)), -math.inf),
+        (lambda x, dim: torch.linalg.vector_norm(x, -math.inf, dim), math.inf),
+    ],
+)
+def test_gradient_of_an_infinite_extreme_ignores_the_neighbours(reduce, value, neighbour):
+    x = torch.cat([torch.full((2, 3), value), torch.randn(neighbour, 3)]).requires_grad_()
+    ours = reduce(Ragged.from_lengths(x, [2, neighbour]), 1)
+    alone = torch.cat([reduce(sequence[None], 1) for sequence in x.split([2, neighbour])])
+    torch.testing.assert_close(ours, alone)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (ours, alone)))

@@ -316,3 +316,12 @@ def test_softmax_takes_its_dtype_by_position(backend):
 
     xs, memory = ragged(2, lengths=[2]).float(), ragged(2, lengths=[3]).float()
     assert up.scan(step, xs, None, static=memory, backend=backend)[0].dtype == torch.float64
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_positions_that_are_all_minus_infinity_share_the_gradient_of_their_maximum(backend):
+    scores = torch.tensor([-torch.inf] * 2 + [1.0, 3.0, 2.0], requires_grad=True)
+    memory, xs = up.Ragged.from_lengths(scores, [2, 3]), torch.zeros(2, 1)
+    ys, _ = up.scan(lambda x, h, m: (m.amax(1) + x, h), xs, None, static=memory, backend=backend)
+    assert ys.tolist() == [[-torch.inf], [3]]
+    assert torch.autograd.grad(ys.sum(), scores)[0].tolist() == [0.5, 0.5, 0, 1, 0]

@@ -19,6 +19,7 @@ Neutral: TypeAlias = float | Literal["lowest", "highest"]
 
 # The rounding error of a running sum grows with its length, which that of torch.sum hardly does.
 _LONGEST_RUNNING_SUM = 512
+_SHARING_TIES = (torch.amax, torch.amin, Tensor.amax, Tensor.amin)
 
 
 def along(
@@ -52,7 +53,12 @@ def reduce(
     plan = _Reduction(input, dim, keepdim, needs_tokens=isinstance(neutral, str), default=default)
     if func in (torch.sum, Tensor.sum) and not kwargs:
         return plan.finish(plan.sum(input.tokens))
-    return plan.finish(plan.run(partial(func, **kwargs), input.tokens, neutral))
+    reduced = plan.run(partial(func, **kwargs), input.tokens, neutral)
+    if func in _SHARING_TIES and input.tokens.requires_grad:
+        # Tokens that all equal the fill would share their gradient with it. Their mean does not.
+        is_fill = reduced == _with_fill(input.tokens, neutral)[1]
+        reduced = plan.mean(input.tokens).where(is_fill, reduced)
+    return plan.finish(reduced)
 
 
 def extreme(
@@ -136,6 +142,9 @@ def norm(
     if isinstance(order, str):
         raise TypeError(f"p={order!r} is a matrix norm. Apply it to r.flat_values.")
     vector_norm = partial(torch.linalg.vector_norm, ord=order)
+    if order == -math.inf and not kwargs:
+        magnitudes = input.with_tokens(input.tokens.abs())
+        return reduce("highest", torch.amin, magnitudes, dim, keepdim)
     if order < 0:
         return reduce("highest", vector_norm, input, dim, keepdim, **kwargs)
     return reduce(0, vector_norm, input, dim, keepdim, **kwargs)

@@ -71,8 +71,8 @@ def _extreme(op: str, level: AnyLength, x: Tensor) -> Tensor:
         return extreme
     # Ties share the gradient.
     wins = x == steps.spread(extreme)
-    share = steps.pool("sum", x.where(wins & x.isfinite(), 0)) / _sum(level, wins).clamp(min=1)
-    return extreme + (share - share.detach())
+    share = steps.pool("sum", x.where(wins, 0)) / _sum(level, wins).clamp(min=1)
+    return share.where(extreme.isinf(), extreme + (share - share.detach()))
 
 
 def _reduce(
