@@ -121,3 +121,17 @@ def test_out_argument_may_be_resized():
         return doubled, (x + h).tanh()
 
     assert_matches_reference(step, ragged(4), randn(BATCH, 4), backend="torch")
+
+
+@pytest.mark.parametrize("backend", COMPILED)
+@pytest.mark.parametrize("rows", [3, 5000])
+def test_gradients_keep_their_precision_over_a_million_tokens(rows, backend):
+    table, bias, w = (randn(*shape, dtype=torch.float32) for shape in [(rows, 4), (4,), (4, 4)])
+    ids, init = torch.randint(3, (10**4, 100)), torch.ones(10**4, 4)
+    ys, _ = up.scan(lambda i, h: (table[i] + bias + h @ w, h), ids, init, backend=backend)
+    found = torch.autograd.grad(ys.mean(), [table, bias, w])
+    counts = ids.flatten().bincount(minlength=rows)[:, None]
+    for gradient, share in zip(found, [counts / 10**6, 1, 1], strict=True):
+        torch.testing.assert_close(
+            4 * gradient, share * torch.ones_like(gradient), rtol=1e-4, atol=0
+        )

@@ -7,6 +7,7 @@ may have any shape of the node's size, so that a broadcast need not be copied.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import reduce
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ from unpadded.compiler.ir.maps import MAPS, identity
 from unpadded.compiler.ir.node import Node, ancestors
 
 Values = dict[Node, Tensor]
+
+_BLOCK_ROWS = 4096
 
 
 class Rows(NamedTuple):
@@ -69,15 +72,20 @@ def arguments(node: Node, values: Values, rows: Rows) -> list[Tensor]:
 def sum_over_rows(node: Node, *args: Tensor) -> Tensor:
     """The share that these rows have in a total over all tokens."""
     rows = _rows(args)
+    if node.kind == "map":
+        return args[0].sum(0).reshape(1, node.size)
+    # torch adds the terms of a product or a scatter one by one, and so would lose digits.
+    block = max(_BLOCK_ROWS, node.size // node.args[0].size)
+    if rows > block and node.dtype is torch.float32:
+        blocks = zip(*(flat(arg, rows).split(block) for arg in args), strict=True)
+        return reduce(Tensor.add_, (sum_over_rows(node, *each) for each in blocks))
     if node.kind == "contract":
         groups, m, k, n = node.attr
         left = _shaped(args[0], rows, groups, m, k).permute(1, 2, 0, 3).flatten(2)
         right = _shaped(args[1], rows, groups, k, n).transpose(0, 1).flatten(1, 2)
         return torch.bmm(left, right).view(1, node.size)
-    if node.kind == "scatter":
-        values, index = (flat(arg, rows).flatten()[None] for arg in args)
-        return _scatter(node, values, index)
-    return args[0].sum(0).reshape(1, node.size)
+    values, index = (flat(arg, rows).flatten()[None] for arg in args)
+    return _scatter(node, values, index)
 
 
 def flat(value: Tensor, rows: int | None = None) -> Tensor:

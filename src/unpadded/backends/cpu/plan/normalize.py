@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import torch
+
 from unpadded.compiler.ir import Layout, Node, Rate, build
 from unpadded.compiler.ir.layout import common_shape
 from unpadded.compiler.stage import Loop
 
 _NARROWEST_PRODUCT = 4  # below this many columns, dot products beat a mostly empty panel
 _NARROW_TOTAL = 16
+_SMALL_TABLE = 2**18  # elements; a larger table's copies in float64 would cost more than the loop
 
 
 def normalize(loop: Loop) -> Loop:
@@ -37,6 +40,8 @@ def normalize(loop: Loop) -> Loop:
             return build.view(_copy(node.args[0]), node.attr)
         if node.kind == "contract":
             return product(node)
+        if node.kind == "scatter" and node.is_total and node.size <= _SMALL_TABLE:
+            return _summed_in_float64(node)
         return _fit_arguments(node)
 
     def product(node: Node) -> Node:
@@ -74,6 +79,14 @@ def normalize(loop: Loop) -> Loop:
         return [n if ok else _copy(n) for n, ok in zip(rewritten, is_computed, strict=True)]
 
     return loop.rewritten(results)
+
+
+def _summed_in_float64(table: Node) -> Node:
+    """A row of a table may be added to by every token, which float32 has too few digits for."""
+    (values, index), inner = table.args, table.attr[1]
+    values = _fit_arguments(build.cast(values, torch.float64))
+    wide = build.scatter("sum", values, index, table.size // inner, inner)
+    return build.cast(_fit_arguments(build.total(wide, table.rate)), table.dtype)
 
 
 def _copy(node: Node) -> Node:
