@@ -18,8 +18,8 @@ from unpadded.compiler.stage import Loop, Phase
 IndexArray = NDArray[np.int64]
 
 
-class SortedMemory(NamedTuple):
-    """A memory with its sequences longest first, so that those still running are a prefix."""
+class SortedAxis(NamedTuple):
+    """A ragged axis with its sequences longest first, so that those still running are a prefix."""
 
     positions: Tensor  # where each comes from
     owners: Tensor  # the rank of its sequence
@@ -35,13 +35,13 @@ class TimeMajor(NamedTuple):
     sequences: Tensor  # the sequence of each slot
     tokens: Tensor  # the token of each slot
     slots: Tensor  # the slot of each token
-    memories: dict[int, SortedMemory]
+    ragged_axes: dict[int, SortedAxis]
 
 
 class Batch:
-    """The offsets of the tokens, and those of each memory's positions.
+    """The offsets of the tokens, and those of each ragged axis's positions.
 
-    They must be valid, and private: native code reads memory by them. The memories are numbered
+    They must be valid, and private: native code reads memory by them. The ragged axes are numbered
     from 1, in order.
     """
 
@@ -50,17 +50,22 @@ class Batch:
         offsets: IndexArray,
         reverse: bool,
         device: torch.device,
-        memories: Mapping[int, IndexArray],
+        ragged_axes: Mapping[int, IndexArray],
     ) -> None:
-        self.offsets, self.reverse, self.device, self.memories = offsets, reverse, device, memories
+        self.offsets, self.reverse, self.device, self.ragged_axes = (
+            offsets,
+            reverse,
+            device,
+            ragged_axes,
+        )
         self.sequences, self.tokens = len(offsets) - 1, offsets.item(-1)
         self.counts = [1, self.sequences, self.tokens]  # of rows, as `count_of` picks them
-        for cuts in memories.values():
+        for cuts in ragged_axes.values():
             self.counts.append(cuts.item(-1))
 
     def rows(self) -> Rows:
         """A row for each sequence."""
-        owners = {memory: self._index(owners_of(cuts)) for memory, cuts in self.memories.items()}
+        owners = {axis: self._index(owners_of(cuts)) for axis, cuts in self.ragged_axes.items()}
         return Rows(self.sequences, self.device, owners)
 
     def times(self) -> IndexArray:
@@ -78,15 +83,15 @@ class Batch:
         sizes = np.bincount(times)
         slots = (sizes.cumsum() - sizes)[times] + ranks[owners]
         tokens = inverse(slots)
-        memories = {}
-        for memory, cuts in self.memories.items():
+        ragged_axes = {}
+        for axis, cuts in self.ragged_axes.items():
             holders = ranks[owners_of(cuts)]
             positions, counts = holders.argsort(kind="stable"), np.diff(cuts)[order].cumsum()
             indices = (self._index(positions), self._index(holders[positions]))
-            memories[memory] = SortedMemory(*indices, [0, *counts.tolist()])
+            ragged_axes[axis] = SortedAxis(*indices, [0, *counts.tolist()])
         by_sequence = (self._index(order), self._index(ranks))
         by_token = (self._index(owners[tokens]), self._index(tokens), self._index(slots))
-        return TimeMajor(sizes.tolist(), *by_sequence, *by_token, memories)
+        return TimeMajor(sizes.tolist(), *by_sequence, *by_token, ragged_axes)
 
     def _index(self, array: IndexArray) -> Tensor:
         return torch.from_numpy(array).to(self.device)
@@ -115,7 +120,7 @@ def count_of(node: Node) -> int:
     """
     if node.rate <= Rate.WEIGHT:
         return 0
-    return 2 + node.memory if node.memory or node.rate is Rate.TOKEN else 1
+    return 2 + node.ragged_axis if node.ragged_axis or node.rate is Rate.TOKEN else 1
 
 
 def rows_of(node: Node, batch: Batch) -> int:

@@ -30,12 +30,12 @@ class _Block:
         self.reads = [node for node in dict.fromkeys(args) if node not in is_mine]
 
     def run(self, values: Values, rows: Rows, places: Mapping[int, Tensor], totals: Values) -> None:
-        """`places[0]` has the sequence of each row, and `places[memory]` each position's own."""
+        """`places[0]` has the sequence of each row, and `places[axis]` each position's own."""
         compute(self.steps, values, rows)
         for node in self.totals:
             args = arguments(node, values, rows)
             if node.rate is Rate.SEQUENCE:
-                totals[node].index_add_(0, places[node.memory], flat(args[0]))
+                totals[node].index_add_(0, places[node.ragged_axis], flat(args[0]))
             else:
                 totals[node] += sum_over_rows(node, *args)
 
@@ -102,8 +102,10 @@ class TorchLoop:
         """Adds to `values` what is needed after the loop, and returns the last states."""
         loop, block = self.loop, self._during
         weights = {node: fixed[node] for node in block.reads if node.rate <= Rate.WEIGHT}
-        orders = {0: layout.order} | {at: m.positions for at, m in layout.memories.items()}
-        statics = {n: fixed[n][orders[n.memory]] for n in block.reads if n.rate is Rate.SEQUENCE}
+        orders = {0: layout.order} | {at: m.positions for at, m in layout.ragged_axes.items()}
+        statics = {
+            n: fixed[n][orders[n.ragged_axis]] for n in block.reads if n.rate is Rate.SEQUENCE
+        }
         hoisted = {
             n: flat(values[n], len(layout.slots)) for n in block.reads if n.rate is Rate.TOKEN
         }
@@ -113,9 +115,11 @@ class TorchLoop:
         states = [_State(initial) for initial in first]
         collected: dict[Node, list[Tensor]] = {node: [] for node in self._collected}
         for stop, rows in steps[::direction]:
-            counts = {0: rows} | {at: m.counts[rows] for at, m in layout.memories.items()}
-            owners = {at: m.owners[: counts[at]] for at, m in layout.memories.items()}
-            step = weights | {node: value[: counts[node.memory]] for node, value in statics.items()}
+            counts = {0: rows} | {at: m.counts[rows] for at, m in layout.ragged_axes.items()}
+            owners = {at: m.owners[: counts[at]] for at, m in layout.ragged_axes.items()}
+            step = weights | {
+                node: value[: counts[node.ragged_axis]] for node, value in statics.items()
+            }
             step |= {node: value[stop - rows : stop] for node, value in hoisted.items()}
             step |= {
                 node: state.take(rows) for node, state in zip(loop.states, states, strict=True)

@@ -21,7 +21,7 @@ def draw_seeds(tokens: int, device: torch.device) -> Tensor:
 def uniform(first: int, size: int, dtype: torch.dtype, positions: Node | None) -> Node:
     """A token's random numbers from number `first` on, strictly between 0 and 1.
 
-    They take up `2 * size` numbers. With `positions`, each position of a memory has its own.
+    They take up `2 * size` numbers. With `positions`, each position of a ragged axis has its own.
     """
     low, high = (build.columns(SEED, 1, at, at + 1) for at in range(2))
     if positions:

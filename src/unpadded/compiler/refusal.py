@@ -41,19 +41,19 @@ def callers_level() -> int:
 class Refusal(Exception):
     """Something that the step does rules out a backend.
 
-    `deed` completes "The step ...", and `advice` completes "... to keep it compiled".
+    `action` completes "The step ...", and `advice` completes "... to keep it compiled".
     """
 
-    def __init__(self, deed: str, advice: str | None = None, line: Line | None = None) -> None:
-        super().__init__(deed)
-        self.deed, self.advice, self.line = deed, advice, line
+    def __init__(self, action: str, advice: str | None = None, line: Line | None = None) -> None:
+        super().__init__(action)
+        self.action, self.advice, self.line = action, advice, line
 
     def __str__(self) -> str:
         if not self.line:
-            return f"The step {self.deed}."
+            return f"The step {self.action}."
         source = linecache.getline(*self.line).strip()
         place = f"{Path(self.line.path).name}:{self.line.number}"
-        return f"{place} {self.deed}" + (f":\n    {source}" if source else ".")
+        return f"{place} {self.action}" + (f":\n    {source}" if source else ".")
 
     def explain(self, otherwise: str) -> str:
         """The cause, and the ways out: this refusal's own advice, or `otherwise`."""

@@ -11,11 +11,13 @@ import torch.distributed as dist
 from torch.utils.data import Sampler
 
 from unpadded._arguments import checked_integer
-from unpadded.data.dealing import Batch, Dealer
+from unpadded.data.partition import Batch, Partitioner
 from unpadded.ragged.offsets import Integers, read_integers
 
 # It has to rise whenever the same arguments come to give other batches.
 STATE_FORMAT = 1
+# The attributes of a sampler that the first release pickled.
+_RENAMED = {"_dealer": "_partitioner", "_dealt": "_latest_batches"}
 
 
 class TokenBatchSampler(Sampler[list[int]]):
@@ -65,7 +67,7 @@ class TokenBatchSampler(Sampler[list[int]]):
                 f"({np.count_nonzero(counts > max_tokens)} of {len(counts)})."
             )
         self._sequences = len(counts)
-        self._dealer = Dealer(counts.tolist(), max_tokens, self.world_size)
+        self._partitioner = Partitioner(counts.tolist(), max_tokens, self.world_size)
         self._settings = {
             "sequences": len(counts),
             "lengths_digest": hashlib.sha256(counts.astype("<i8").tobytes()).hexdigest()[:16],
@@ -74,10 +76,13 @@ class TokenBatchSampler(Sampler[list[int]]):
             "seed": self._seed,
             "world_size": self.world_size,
         }
-        self._dealt: dict[int, list[Batch]] = {}
+        self._latest_batches: dict[int, list[Batch]] = {}
         self._epoch = 0
         self._start = self._given = 0  # where the latest pass began, and the batches it has given
         self._next_start = 0
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update({_RENAMED.get(name, name): value for name, value in fields.items()})
 
     @property
     def epoch(self) -> int:
@@ -146,15 +151,15 @@ class TokenBatchSampler(Sampler[list[int]]):
         self._epoch, self._start, self._next_start, self._given = epoch, start, start, 0
 
     def _batches(self, epoch: int) -> list[Batch]:
-        if epoch not in self._dealt:
+        if epoch not in self._latest_batches:
             order = np.arange(self._sequences)
             if self._shuffle:
                 # Unlike a Generator's, a RandomState's numbers are the same in every NumPy.
                 key = np.random.SeedSequence(self._seed, spawn_key=(epoch,)).generate_state(4)
                 np.random.RandomState(key).shuffle(order)
-            rounds = self._dealer.deal(order.tolist())
-            self._dealt = {epoch: [batches[self.rank] for batches in rounds]}
-        return self._dealt[epoch]
+            rounds = self._partitioner.partition(order.tolist())
+            self._latest_batches = {epoch: [batches[self.rank] for batches in rounds]}
+        return self._latest_batches[epoch]
 
 
 def _place(rank: int | None, world_size: int | None) -> tuple[int, int]:

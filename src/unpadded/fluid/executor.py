@@ -19,7 +19,7 @@ from unpadded.fluid.framework import Program, default_main_program
 from unpadded.fluid.lod_tensor import LoDTensor, from_numpy
 from unpadded.fluid.operators import run_operators
 from unpadded.fluid.places import CPUPlace, Place, device_of
-from unpadded.fluid.plan import Plan, make_plan
+from unpadded.fluid.plan import ExecutionPlan, make_plan
 from unpadded.fluid.scope import Scope, global_scope, scope_guard
 from unpadded.fluid.values import Value, describe, rows_of, with_rows
 from unpadded.fluid.variable import Variable, name_of_variable
@@ -71,7 +71,7 @@ class Executor:
         key = (tuple(values), fetched)
         if key not in program.plans:
             program.plans[key] = make_plan(program, program.global_block().ops, *key)
-        plan: Plan = program.plans[key]
+        plan: ExecutionPlan = program.plans[key]
 
         self._read_scope(plan, scope, values)
         given = list(values.values())
@@ -133,7 +133,7 @@ class Executor:
                 warnings.warn(f"{name} is fed, but the program has no such variable.", stacklevel=3)
         return values
 
-    def _read_scope(self, plan: Plan, scope: Scope, values: dict[str, Value]) -> None:
+    def _read_scope(self, plan: ExecutionPlan, scope: Scope, values: dict[str, Value]) -> None:
         for name in plan.reads:
             tensor = scope.tensor(name)
             if tensor.value.device != self._device:

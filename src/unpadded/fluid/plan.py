@@ -13,7 +13,7 @@ from unpadded.fluid.variable import Variable
 
 
 @dataclass(frozen=True)
-class Plan:
+class ExecutionPlan:
     operators: tuple[Operator, ...]
     reads: tuple[str, ...]  # from the scope
     writes: tuple[str, ...]  # to the scope
@@ -27,7 +27,7 @@ def make_plan(
     fetched: Iterable[str],
     *,
     with_updates: bool = True,
-) -> Plan:
+) -> ExecutionPlan:
     """Keeps the operators that lead to a fetch or, `with_updates`, to a persistable variable."""
     block = program.global_block()
     needed = dict.fromkeys(block.var(name).name for name in fetched)
@@ -51,7 +51,7 @@ def make_plan(
     variables = {variable.name: variable for variable in program.list_vars()}
     entering = [_mark(_watch, name) for name in needed if name in watched]
     marked = _with_marks(_with_graph_settings(kept), variables, watched)
-    return Plan((*entering, *marked), reads, tuple(writes), bool(backward))
+    return ExecutionPlan((*entering, *marked), reads, tuple(writes), bool(backward))
 
 
 def _with_graph_settings(operators: Sequence[Operator]) -> list[Operator]:

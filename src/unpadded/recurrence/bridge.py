@@ -57,7 +57,7 @@ class Compiled:
 
     def _for_autograd(self, recomputes: bool) -> Compiled:
         """A copy without the tensors, which autograd is to keep or free as it sees fit."""
-        work = Work(self.work.step, self.work.batch, _NO_TENSORS, self.work.memories)
+        work = Work(self.work.step, self.work.batch, _NO_TENSORS, self.work.ragged_axes)
         found = Fingerprint(self.found.key, self.found.floats, [])
         return Compiled(
             work, self.plan, found, self.backend, self.runner, self.may_fall_back, recomputes
@@ -126,7 +126,7 @@ def _has_nan(result: Tensor) -> bool:
 def _derive(what: Derived, batch: Batch) -> Tensor:
     if what.kind == "seeds":
         return draw_seeds(batch.tokens, batch.device)
-    offsets = batch.memories[what.memory]
+    offsets = batch.ragged_axes[what.ragged_axis]
     if what.kind == "lengths":
         return torch.from_numpy(np.diff(offsets)).to(batch.device)
     return torch.from_numpy(np.arange(offsets[-1]) - offsets[owners_of(offsets)]).to(batch.device)

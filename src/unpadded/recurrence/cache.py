@@ -98,7 +98,7 @@ def store(cache: dict[Any, T], key: Hashable, value: T, limit: int) -> None:
 
 def _signature(work: Work) -> Hashable:
     step, tensors = work.step, work.tensors
-    parts: list[Hashable] = [step.x_tree, step.state_tree, step.static_tree, work.memories]
+    parts: list[Hashable] = [step.x_tree, step.state_tree, step.static_tree, work.ragged_axes]
     for t in (*tensors.xs, *tensors.statics):
         parts += type(t), t.shape[1:], t.dtype, t.requires_grad
     for t in tensors.states:

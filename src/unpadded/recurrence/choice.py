@@ -61,8 +61,8 @@ def choose(step: FlatStep, batch: Batch, leaves: Arguments[Any], backend: str) -
         return Choice()
     if isinstance(plan, Refusal):
         return _eagerly(step, backend, plan, True)
-    for memory in plan.nonempty:
-        if not np.diff(work.batch.memories[memory]).all():
+    for axis in plan.nonempty:
+        if not np.diff(work.batch.ragged_axes[axis]).all():
             return Choice()  # for the step itself to raise its error
 
     is_auto, is_cpu = backend == "auto", work.tensors.xs[0].is_cpu

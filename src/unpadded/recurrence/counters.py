@@ -44,8 +44,8 @@ class Counters:
             snapshot.restore()
         for place, count in were_read:
             if after.get(_address(place)) != count:
-                deed = f"reads {place}, which it changes from one call to the next"
-                raise Refusal(deed, "Carry the value in the state")
+                action = f"reads {place}, which it changes from one call to the next"
+                raise Refusal(action, "Carry the value in the state")
 
     def _counts(self) -> list[tuple[Place, str]]:
         return [

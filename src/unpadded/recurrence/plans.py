@@ -122,9 +122,9 @@ def _is_out_of_memory(error: Exception) -> bool:
 def _compile(work: Work, floats: Collection[int]) -> Plan:
     function, levels = work.step.function, dict[Positions, AnyLength]()
 
-    def step(given: Arguments[Tensor], memories: Sequence[Positions | None]) -> Any:
+    def step(given: Arguments[Tensor], ragged_axes: Sequence[Positions | None]) -> Any:
         statics: list[Any] = list(given.statics)
-        for at, positions in enumerate(memories):
+        for at, positions in enumerate(ragged_axes):
             if positions:
                 level: Any = levels.setdefault(positions, AnyLength(positions, _refuse_lengths))
                 statics[at] = unchecked(statics[at], level)
@@ -136,7 +136,7 @@ def _compile(work: Work, floats: Collection[int]) -> Plan:
     _check_tensors(work.tensors.leaves, work.batch.device)
     parts = ([with_values(t if len(t) else made_up_row(t)) for t in part] for part in work.tensors)
     rows = int(np.count_nonzero(np.diff(work.batch.offsets)))
-    sample = Sample(Arguments(*parts), work.step.names(), work.memories, rows)
+    sample = Sample(Arguments(*parts), work.step.names(), work.ragged_axes, rows)
     generators = [p.value for p in places_of(function).all if type(p.value) in _GENERATORS]
     unused, counters = pickle.dumps(generators), Counters(function)
     recording, numbers = record_for_any_batch(step, sample), {}
@@ -162,18 +162,18 @@ def _compile(work: Work, floats: Collection[int]) -> Plan:
         _locate(function, recording.captured, numbers),
         work.step.y_tree,
         [t.shape[1:] for t in (*work.tensors.states, *recording.outputs[: len(trace.ys)])],
-        [positions.memory for positions, level in levels.items() if level.needs_tokens],
+        [positions.ragged_axis for positions, level in levels.items() if level.needs_tokens],
     )
 
 
 def _check_tensors(tensors: Sequence[Tensor], device: torch.device) -> None:
     for tensor in tensors:
         if _torch.overrides_ops(type(tensor)):
-            deed = f"uses a {type(tensor).__name__}, a subclass that has to see every op"
-            raise Refusal(deed, "Use plain tensors")
+            action = f"uses a {type(tensor).__name__}, a subclass that has to see every op"
+            raise Refusal(action, "Use plain tensors")
         if tensor.device != device and not (tensor.is_cpu and tensor.dim() == 0):
-            deed = f"reads a tensor on {tensor.device}, while its inputs are on {device}"
-            raise Failure(deed, "Move it before the scan")
+            action = f"reads a tensor on {tensor.device}, while its inputs are on {device}"
+            raise Failure(action, "Move it before the scan")
 
 
 def as_input(number: float) -> Tensor:
@@ -182,8 +182,8 @@ def as_input(number: float) -> Tensor:
 
 
 def _refuse_lengths() -> NoReturn:
-    deed = "does more along the steps of a ragged static input than to broadcast and reduce"
-    raise Refusal(deed, "Do that before the scan, or use softmax, sum, mean or amax,")
+    action = "does more along the steps of a ragged static input than to broadcast and reduce"
+    raise Refusal(action, "Do that before the scan, or use softmax, sum, mean or amax,")
 
 
 def _locate(
@@ -195,10 +195,10 @@ def _locate(
         if all(id(weight) in positions for weight in weights):
             return [positions[id(weight)] for weight in weights]
         look_everywhere(step)
-    deed = "reads a tensor that is not among its attributes, its closure or its globals"
-    raise Refusal(deed, "Keep the tensor in one of those")
+    action = "reads a tensor that is not among its attributes, its closure or its globals"
+    raise Refusal(action, "Keep the tensor in one of those")
 
 
 def _without_frames(refusal: Refusal) -> Refusal:
     """A traceback would keep the step, and so the model, alive."""
-    return type(refusal)(refusal.deed, refusal.advice, refusal.line)
+    return type(refusal)(refusal.action, refusal.advice, refusal.line)

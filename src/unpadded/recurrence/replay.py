@@ -45,8 +45,8 @@ def replay(
     stand_ins = {id(now.tensors[at]): aliases[node] for at, node in pairs if at >= 0}
 
     def with_same_noise(xs: Leaves, states: Leaves, statics: Leaves) -> Results:
-        memories = {m: static for m, static in zip(work.memories, statics, strict=True) if m}
-        with _SameNoise(trace, xs[-1], memories):
+        ragged_axes = {m: static for m, static in zip(work.ragged_axes, statics, strict=True) if m}
+        with _SameNoise(trace, xs[-1], ragged_axes):
             return step(xs[:-1], states, statics)
 
     if SEED in aliases:
@@ -63,15 +63,15 @@ def replay(
 class _SameNoise(_torch.DispatchMode):
     """Gives the random ops of one step the numbers that the compiled step had."""
 
-    def __init__(self, trace: Trace, seeds: Tensor, memories: dict[int, Ragged]) -> None:
+    def __init__(self, trace: Trace, seeds: Tensor, ragged_axes: dict[int, Ragged]) -> None:
         super().__init__()
         self._draws, self._values = iter(trace.noise.values()), {SEED: seeds}
-        lengths = {memory: static.lengths.to(seeds.device) for memory, static in memories.items()}
-        owners = {memory: torch.repeat_interleave(counts) for memory, counts in lengths.items()}
+        lengths = {axis: static.lengths.to(seeds.device) for axis, static in ragged_axes.items()}
+        owners = {axis: torch.repeat_interleave(counts) for axis, counts in lengths.items()}
         self._rows = Rows(len(seeds), seeds.device, owners)
-        for node, (kind, memory) in trace.derived.items():
+        for node, (kind, axis) in trace.derived.items():
             if kind == "positions":
-                starts = memories[memory].offsets.to(seeds.device)[owners[memory]]
+                starts = ragged_axes[axis].offsets.to(seeds.device)[owners[axis]]
                 self._values[node] = (torch.arange(len(starts), device=seeds.device) - starts)[
                     :, None
                 ]

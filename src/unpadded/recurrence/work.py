@@ -23,7 +23,7 @@ class Work:
     step: FlatStep
     batch: Batch
     tensors: Arguments[Tensor]
-    memories: tuple[int, ...]  # of each static, or 0 for a dense one
+    ragged_axes: tuple[int, ...]  # of each static, or 0 for a dense one
 
     @staticmethod
     def of(step: FlatStep, batch: Batch, leaves: Arguments[Any]) -> Work | Refusal:
@@ -38,26 +38,26 @@ class Work:
 
         numbers: dict[bytes, int] = {}
         offsets: dict[int, IndexArray] = {}
-        memories, statics = [], []
+        ragged_axes, statics = [], []
         for static in leaves.statics:
-            memory = 0
+            axis = 0
             if isinstance(static, Ragged):
                 if static.depth > 1:
                     return Refusal(
                         "has a static input of several ragged levels", "Flatten it to one"
                     )
                 cuts = checked_offsets(static)
-                memory = numbers.setdefault(cuts.tobytes(), len(numbers) + 1)
-                offsets[memory], static = cuts, static.values
-            memories.append(memory)
+                axis = numbers.setdefault(cuts.tobytes(), len(numbers) + 1)
+                offsets[axis], static = cuts, static.values
+            ragged_axes.append(axis)
             statics.append(static)
         batch = Batch(batch.offsets, batch.reverse, batch.device, offsets)
-        return Work(step, batch, Arguments(leaves.xs, leaves.states, statics), tuple(memories))
+        return Work(step, batch, Arguments(leaves.xs, leaves.states, statics), tuple(ragged_axes))
 
     def leaves(self) -> Arguments[Any]:
         """What the step itself takes."""
         statics = [
-            Ragged.from_offsets(static, self.batch.memories[memory]) if memory else static
-            for static, memory in zip(self.tensors.statics, self.memories, strict=True)
+            Ragged.from_offsets(static, self.batch.ragged_axes[axis]) if axis else static
+            for static, axis in zip(self.tensors.statics, self.ragged_axes, strict=True)
         ]
         return Arguments(self.tensors.xs, self.tensors.states, statics)

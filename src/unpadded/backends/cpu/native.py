@@ -16,7 +16,7 @@ from unpadded.backends.cpu.codegen import TYPES
 from unpadded.backends.cpu.jit import Library
 from unpadded.backends.cpu.kernel import emit_kernel
 from unpadded.backends.cpu.kernel.frame import SLACK, Header, Status, Workspace
-from unpadded.backends.cpu.plan import Plan
+from unpadded.backends.cpu.plan import KernelPlan
 from unpadded.backends.cpu.target import host
 from unpadded.backends.cpu.tensors import Tensors, in_plain_memory
 from unpadded.backends.cpu.threads import Split, Splitter
@@ -38,9 +38,9 @@ class NativeLoop:
     def __init__(self, loop: Loop) -> None:
         for node in loop.nodes:
             if node.dtype not in TYPES:
-                deed = f"computes in {node.dtype}, which the native loop does not support"
-                raise Refusal(deed, "Use float32 or float64")
-        plan = Plan(loop)
+                action = f"computes in {node.dtype}, which the native loop does not support"
+                raise Refusal(action, "Use float32 or float64")
+        plan = KernelPlan(loop)
         self.loop = loop = plan.loop
         self.phases: Mapping[Node, Phase] = plan.phases
         self._run = self._compile(plan)
@@ -50,7 +50,7 @@ class NativeLoop:
 
         self._tensors = Tensors(plan)
 
-    def _compile(self, plan: Plan) -> Callable[[int], int]:
+    def _compile(self, plan: KernelPlan) -> Callable[[int], int]:
         try:
             imports = runtime.torch_symbols() | runtime.scheduler().addresses
             for dtype in {s.node.dtype for s in plan.statements if s.is_product}:
@@ -79,14 +79,14 @@ class NativeLoop:
         return self._tensors.results(batch, line, written, shapes), stored
 
     def _launch(self, batch: Batch, split: Split, line: list[Tensor], saved: int) -> None:
-        addresses, longest_memory = list(map(Tensor.data_ptr, line)), 0
-        for memory in self.loop.memories:
-            addresses.append(batch.memories[memory].ctypes.data)
-            longest_memory = max(longest_memory, int(np.diff(batch.memories[memory]).max()))
+        addresses, longest_axis = list(map(Tensor.data_ptr, line)), 0
+        for axis in self.loop.ragged_axes:
+            addresses.append(batch.ragged_axes[axis].ctypes.data)
+            longest_axis = max(longest_axis, int(np.diff(batch.ragged_axes[axis]).max()))
         tile_cost = max(self._split.token_cost(batch), _LEAST_TOKEN_COST) * self._tile_rows
         tiles, (parts, team) = _WORK_BETWEEN_PAUSES // tile_cost + 1, split
 
-        sizes = batch.sequences, batch.tokens, longest_memory, parts
+        sizes = batch.sequences, batch.tokens, longest_axis, parts
         workspace = buffers.take(self._workspace.nbytes(*sizes))
         header = *sizes, team, tiles, batch.reverse, saved, workspace.address
         frame = array("q", [*_KERNELS_OWN_FIELDS, *header, *addresses])

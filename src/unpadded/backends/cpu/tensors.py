@@ -11,7 +11,7 @@ from torch import Tensor
 
 from unpadded._torch import overrides_ops
 from unpadded.backends.batch import Batch, count_of
-from unpadded.backends.cpu.plan import Plan
+from unpadded.backends.cpu.plan import KernelPlan
 from unpadded.backends.cpu.plan.memory import totals_in_order
 from unpadded.backends.invariants import Invariants
 from unpadded.compiler.ir import Rate
@@ -28,9 +28,9 @@ class Tensors:
     It writes the states, what is emitted, and the totals. Most sums are totals as they stand.
     """
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: KernelPlan) -> None:
         loop, totals = plan.loop, totals_in_order(plan.loop)
-        self._names = [node.attr for node in loop.inputs]
+        self._names = [node.name for node in loop.inputs]
         self._reads = [(node.dtype, count_of(node), node.nbytes) for node in loop.inputs]
         self._totals, self._first_sum = totals, len(loop.states) + len(loop.emitted)
         # The position of the result whose shape each has, if it is one.

@@ -7,7 +7,7 @@ from typing import TypeAlias
 import torch
 
 from unpadded.backends.batch import Batch
-from unpadded.backends.cpu.plan import Plan
+from unpadded.backends.cpu.plan import KernelPlan
 from unpadded.compiler.stage import Phase
 
 # Times are in multiply-adds.
@@ -24,11 +24,11 @@ _ALONE = (1, 1)
 
 
 class Splitter:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: KernelPlan) -> None:
         self._token = plan.cost()
-        self._positions = {memory: plan.cost(memory) for memory in plan.loop.memories}
+        self._positions = {axis: plan.cost(axis) for axis in plan.loop.ragged_axes}
         products = [s for s in plan.statements if s.is_product and not s.domain]
-        self._products = sum(s.node.size * s.node.attr[2] for s in products)
+        self._products = sum(s.node.size * s.node.contraction.k for s in products)
         looped = [s.node.args[1] for s in products if s.phase is Phase.LOOP]
         # Every step reads these weights, which takes as long as a few rows of arithmetic.
         streamed = sum(weight.nbytes for weight in looped)
@@ -37,8 +37,8 @@ class Splitter:
 
     def token_cost(self, batch: Batch) -> int:
         cost = self._token
-        for memory, each in self._positions.items():
-            cost += each * int(batch.memories[memory][-1]) // batch.sequences
+        for axis, each in self._positions.items():
+            cost += each * int(batch.ragged_axes[axis][-1]) // batch.sequences
         return cost
 
     def __call__(self, batch: Batch, parts: int = 0) -> Split:

@@ -52,8 +52,8 @@ class Kernel:
         self._steps = ancestors(roots, [*reads, *loop.states])
         for node in (*given, *self._next, *self._steps):
             if node.dtype not in TYPES:
-                deed = f"computes in {node.dtype}, which the Triton kernel does not support"
-                raise Refusal(deed, "Use float32 or float64")
+                action = f"computes in {node.dtype}, which the Triton kernel does not support"
+                raise Refusal(action, "Use float32 or float64")
 
         self.parameters = dict.fromkeys(("lengths", "starts", "faults"), torch.int64)
         for kind, nodes in self.arrays._asdict().items():

@@ -39,13 +39,14 @@ class Operations:
             "contract": self._contract,
         }
         if node.kind not in kinds:
-            raise Refusal(f"has {node.attr!r} in its loop, which the Triton kernel cannot express")
+            what = node.function.name if node.kind == "opaque" else node.kind
+            raise Refusal(f"has {what} in its loop, which the Triton kernel cannot express")
         tile = kinds[node.kind](node)
         self._values.account_for(tile.shape, node.dtype)
         return tile
 
     def _map(self, node: Node) -> Tile:
-        op, dtype, shape = node.attr, node.args[-1].dtype, self._values.shape_for(node.args)
+        op, dtype, shape = node.op, node.args[-1].dtype, self._values.shape_for(node.args)
         args = [self._values.read(arg, shape) for arg in node.args]
         if op == "cast":
             return Tile(self._let(cast(args[0], node)), shape)
@@ -68,7 +69,7 @@ class Operations:
         return self._values.where([is_bad], str(harmless), value)
 
     def _concat(self, node: Node) -> Tile:
-        values, outer, edges = self._values, node.attr, build.part_edges(node)
+        values, outer, edges = self._values, node.outer, build.part_edges(node)
         if len({part.size for part in node.args}) == 1:
             # Equal parts get an axis of their own, so that no element changes its lane.
             shape: Shape = (outer, len(node.args), edges[1])
@@ -86,23 +87,23 @@ class Operations:
         return self._squeeze(Tile(joined, shape))
 
     def _reduce(self, node: Node) -> Tile:
-        op, outer, n, inner = node.attr
+        op, outer, n, inner = node.reduction
         shape, axis = tiles.squeezed(outer, n, inner), int(outer > 1)
         terms = Tile(self._values.read(node.args[0], shape), shape)
         conditions = [f"{counter(axis, shape)} < {n}"] if n != tiles.rounded(n) else []
         return self._fold(op, node.dtype, terms, axis, conditions)
 
     def _gather(self, node: Node) -> Tile:
-        (source, index), shape = node.args, (node.args[1].size, node.attr)
+        (source, index), shape = node.args, (node.args[1].size, node.inner)
         rows = self._values.read(index, (index.size, 1))
         rows += ".to(tl.int32)" if source.size < 2**31 else ""
-        elements = f"{rows} * {node.attr} + {counter(1, shape)}"
+        elements = f"{rows} * {node.inner} + {counter(1, shape)}"
         taken = self._values.take(source, elements, shape, in_bounds(shape))
         return self._squeeze(Tile(taken, shape))
 
     def _scatter(self, node: Node) -> Tile:
         """Every row of the result looks at every index, so no two lanes write to one place."""
-        (op, inner), (source, index) = node.attr, node.args
+        (op, inner), (source, index) = node.scatter, node.args
         shape = (node.size // inner, inner)
         depth = fold_depth(index.size, shape)
         result = self._accumulator(op, node.dtype, dims(shape))
@@ -119,7 +120,7 @@ class Operations:
         return self._squeeze(Tile(result, shape))
 
     def _contract(self, node: Node) -> Tile:
-        (left, right), (groups, m, k, n) = node.args, node.attr
+        (left, right), (groups, m, k, n) = node.args, node.contraction
         is_weight = right.rate <= Rate.WEIGHT and right in self._values.pointers
         is_large = k >= _SHALLOWEST_DOT and n >= _NARROWEST_DOT
         if node.dtype.is_floating_point and is_weight and is_large:
@@ -139,7 +140,7 @@ class Operations:
 
     def _dot(self, node: Node) -> Tile:
         """The weight streams through shared memory a panel at a time: whole, it would not fit."""
-        (left, right), (groups, m, k, n), let = node.args, node.attr, self._let
+        (left, right), (groups, m, k, n), let = node.args, node.contraction, self._let
         depth = dot_depth(k, (groups, n), node.dtype)
         panel = (groups, depth, n)
         self.panel_bytes = max(self.panel_bytes, tiles.lanes(panel) * node.dtype.itemsize)

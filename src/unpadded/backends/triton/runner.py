@@ -23,7 +23,7 @@ class TritonLoop(TorchLoop):
 
     def __init__(self, loop: Loop) -> None:
         jit.import_triton()
-        if any(node.memory for node in loop.nodes):
+        if any(node.ragged_axis for node in loop.nodes):
             raise Refusal("reads a ragged static input, which the Triton kernel cannot express")
         super().__init__(loop)
         collected = [node for node in self._collected if node.size]
@@ -34,9 +34,9 @@ class TritonLoop(TorchLoop):
         """Why the kernel cannot run on `device`, if it cannot. Triton must be installed."""
         if device.type == "cuda" or (device.type == "cpu" and jit.is_interpreted()):
             return None
-        deed = f"runs on {device}, and the Triton kernel only on a CUDA device"
-        deed += " (or, slowly and for testing, on the CPU with TRITON_INTERPRET=1)"
-        return Refusal(deed, "Move the model and its inputs to a GPU")
+        action = f"runs on {device}, and the Triton kernel only on a CUDA device"
+        action += " (or, slowly and for testing, on the CPU with TRITON_INTERPRET=1)"
+        return Refusal(action, "Move the model and its inputs to a GPU")
 
     def __call__(
         self,
@@ -96,6 +96,6 @@ def _tables(sizes: list[int], sequences: int, rows: int, checks: int) -> list[np
 def _raise_first_fault(checks: Sequence[Node], faults: Sequence[int]) -> None:
     for node, fault in zip(checks, faults, strict=True):
         if fault and node.is_map("check_index"):
-            raise index_error(fault, node.args[1].attr)
+            raise index_error(fault, int(node.args[1].number))
         if fault:
             raise division_error()

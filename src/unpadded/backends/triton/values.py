@@ -43,7 +43,7 @@ class Values:
         """`node` as a tile of `shape`."""
         self.account_for(shape, node.dtype)
         if node.kind == "constant":
-            return self.source.let(full(dims(shape), node.attr, node.dtype))
+            return self.source.let(full(dims(shape), node.number, node.dtype))
         base, layout = self._window(node)
         strides = layout.strides_over(shape)
         if strides is None:
@@ -67,7 +67,9 @@ class Values:
         if node in self.pointers:
             return self.load(self.pointers[node], node.rate, node.size, index, shape, conditions)
         if node not in self.tiles:
-            return self.take(node.args[0], tiles.through(node.attr, let(index)), shape, conditions)
+            return self.take(
+                node.args[0], tiles.through(node.layout, let(index)), shape, conditions
+            )
         tile = self.tiles[node]
         if node.size == 1:
             return self._broadcast(self.reshape(tile, (1,) * len(shape)), shape)

@@ -11,11 +11,20 @@ from torch import Tensor
 
 from unpadded.compiler.ir.layout import Layout
 from unpadded.compiler.ir.maps import COMPARISONS, MAPS, REDUCTIONS, identity
-from unpadded.compiler.ir.node import Node, Rate, ancestors, intern
+from unpadded.compiler.ir.node import (
+    Contraction,
+    Node,
+    Opaque,
+    Rate,
+    Reduction,
+    Scatter,
+    ancestors,
+    intern,
+)
 
 
-def placeholder(name: str, size: int, dtype: torch.dtype, rate: Rate, memory: int = 0) -> Node:
-    return intern("input", (), name, size, dtype, rate, memory)
+def placeholder(name: str, size: int, dtype: torch.dtype, rate: Rate, axis: int = 0) -> Node:
+    return intern("input", (), name, size, dtype, rate, axis)
 
 
 def constant(value: float, size: int, dtype: torch.dtype) -> Node:
@@ -42,10 +51,10 @@ def apply(op: str, *args: Node) -> Node:
     _verify(all(arg.dtype is last.dtype for arg in operands), op, args)
     if op == "mul" and args[0].kind == "constant":
         args, last = args[::-1], args[0]
-    if op in ("mul", "div") and last.kind == "constant" and last.attr == 1:
+    if op in ("mul", "div") and last.kind == "constant" and last.number == 1:
         return args[0]
     if op == "where" and args[0].kind == "constant":
-        return args[1] if args[0].attr else last
+        return args[1] if args[0].number else last
     return intern("map", args, op, last.size, torch.bool if op in COMPARISONS else last.dtype)
 
 
@@ -54,14 +63,14 @@ def cast(node: Node, dtype: torch.dtype) -> Node:
         return node
     if node.kind == "constant":
         return constant(
-            torch.tensor(node.attr, dtype=node.dtype).to(dtype).item(), node.size, dtype
+            torch.tensor(node.number, dtype=node.dtype).to(dtype).item(), node.size, dtype
         )
     return intern("map", (node,), "cast", node.size, dtype)
 
 
 def check_index(index: Node, bound: int) -> Node:
     """`index`, which raises an `IndexError` when it is computed unless `0 <= index < bound`."""
-    if index.is_map("check_index") and index.args[1].attr <= bound:
+    if index.is_map("check_index") and index.args[1].number <= bound:
         return index
     return apply("check_index", cast(index, torch.int64), constant(bound, index.size, torch.int64))
 
@@ -70,9 +79,9 @@ def view(node: Node, layout: Layout) -> Node:
     if layout.is_whole(node.size):
         return node
     if node.kind == "constant" or layout.size == 0:
-        return constant(node.attr if layout.size else 0, layout.size, node.dtype)
+        return constant(node.number if layout.size else 0, layout.size, node.dtype)
     _verify(layout.bounds[0] >= 0 and layout.bounds[1] < node.size, layout, (node,))
-    if node.kind == "view" and (composed := layout.through(node.attr)):
+    if node.kind == "view" and (composed := layout.through(node.layout)):
         return view(node.args[0], composed)
     if node.kind == "concat" and (part := _view_of_one_part(node, layout)):
         return part
@@ -92,7 +101,7 @@ def transpose(node: Node, groups: int, rows: int, width: int) -> Node:
 def concat(parts: Sequence[Node], outer: int = 1) -> Node:
     dtype = parts[0].dtype
     _verify(all(p.dtype is dtype and p.size % max(outer, 1) == 0 for p in parts), "concat", parts)
-    flat = [q for p in parts for q in (p.args if p.kind == "concat" and p.attr == outer else [p])]
+    flat = [q for p in parts for q in (p.args if p.kind == "concat" and p.outer == outer else [p])]
     merged: list[Node] = []
     for is_zero, group in groupby((p for p in flat if p.size), lambda p: p.is_zero):
         run = list(group)
@@ -104,7 +113,7 @@ def concat(parts: Sequence[Node], outer: int = 1) -> Node:
 
 def part_edges(node: Node) -> list[int]:
     """The column at which each part of a concat starts, and then its whole width."""
-    return [0, *accumulate(part.size // node.attr for part in node.args)]
+    return [0, *accumulate(part.size // node.outer for part in node.args)]
 
 
 def reduce(op: str, node: Node, outer: int, n: int, inner: int) -> Node:
@@ -113,7 +122,7 @@ def reduce(op: str, node: Node, outer: int, n: int, inner: int) -> Node:
         return constant(identity(op, node.dtype), outer * inner, node.dtype)
     if n == 1:
         return node
-    return intern("reduce", (node,), (op, outer, n, inner), outer * inner, node.dtype)
+    return intern("reduce", (node,), Reduction(op, outer, n, inner), outer * inner, node.dtype)
 
 
 def contract(left: Node, right: Node, groups: int, m: int, k: int, n: int) -> Node:
@@ -125,7 +134,9 @@ def contract(left: Node, right: Node, groups: int, m: int, k: int, n: int) -> No
     if left.rate <= Rate.WEIGHT < right.rate:
         left, right = transpose(right, groups, k, n), transpose(left, groups, m, k)
         return transpose(contract(left, right, groups, n, k, m), groups, n, m)
-    return intern("contract", (left, right), (groups, m, k, n), groups * m * n, left.dtype)
+    return intern(
+        "contract", (left, right), Contraction(groups, m, k, n), groups * m * n, left.dtype
+    )
 
 
 def gather(source: Node, index: Node, inner: int) -> Node:
@@ -140,28 +151,27 @@ def scatter(op: str, values: Node, index: Node, n: int, inner: int) -> Node:
     _verify(op in REDUCTIONS and values.size == index.size * inner, "scatter", (values, index))
     if values.size == 0:
         return constant(identity(op, values.dtype), n * inner, values.dtype)
-    return intern("scatter", (values, check_index(index, n)), (op, inner), n * inner, values.dtype)
+    return intern(
+        "scatter", (values, check_index(index, n)), Scatter(op, inner), n * inner, values.dtype
+    )
 
 
-def opaque(
-    function: Callable[..., Tensor], args: Sequence[Node], size: int, dtype: torch.dtype
-) -> Node:
-    """`function` is linear in as many of the first `args` as its `linear_arguments` says."""
+def opaque(function: Opaque, args: Sequence[Node], size: int, dtype: torch.dtype) -> Node:
     return intern("opaque", tuple(args), function, size, dtype)
 
 
-def spread(node: Node, memory: int) -> Node:
-    """`node` as a value that each position of a memory has, even if all have the same."""
-    if node.memory == memory:
+def spread(node: Node, axis: int) -> Node:
+    """`node` as a value that each position of a ragged axis has, even if all have the same."""
+    if node.ragged_axis == axis:
         return node
-    _verify(not node.memory, "spread", (node,))
+    _verify(not node.ragged_axis, "spread", (node,))
     rate = max(node.rate, Rate.SEQUENCE)
-    return intern("map", (node,), "copy", node.size, node.dtype, rate, memory)
+    return intern("map", (node,), "copy", node.size, node.dtype, rate, axis)
 
 
 def pool(op: str, node: Node) -> Node:
-    _verify(op in REDUCTIONS and (node.memory > 0 or node.size == 0), "pool", (node,))
-    return intern("pool", (node,), op, node.size, node.dtype, memory=0)
+    _verify(op in REDUCTIONS and (node.ragged_axis > 0 or node.size == 0), "pool", (node,))
+    return intern("pool", (node,), op, node.size, node.dtype, ragged_axis=0)
 
 
 def for_each_token(node: Node) -> Node:
@@ -179,11 +189,11 @@ def total(node: Node, rate: Rate) -> Node:
     """
     _verify(node.dtype.is_floating_point and (node.rate > rate or not node.size), "total", (node,))
     is_product = node.kind == "contract" and all(arg.rate > Rate.WEIGHT for arg in node.args)
-    is_fused = is_product or (node.kind == "scatter" and node.attr[0] == "sum")
+    is_fused = is_product or (node.kind == "scatter" and node.scatter.op == "sum")
     if node.is_total or not (is_fused and rate is Rate.WEIGHT):
         node = apply("copy", node)
-    memory = node.memory if rate is Rate.SEQUENCE else 0
-    return intern(node.kind, node.args, node.attr, node.size, node.dtype, rate, memory)
+    axis = node.ragged_axis if rate is Rate.SEQUENCE else 0
+    return intern(node.kind, node.args, node.attr, node.size, node.dtype, rate, axis)
 
 
 def with_args(node: Node, args: Sequence[Node]) -> Node:
@@ -191,15 +201,15 @@ def with_args(node: Node, args: Sequence[Node]) -> Node:
     if tuple(args) == node.args:
         return node
     if node.kind == "view":
-        return view(args[0], node.attr)
+        return view(args[0], node.layout)
     if node.kind == "concat":
-        return concat(args, node.attr)
-    if (node.kind == "pool" or node.is_total) and not any(arg.memory for arg in args):
+        return concat(args, node.outer)
+    if (node.kind == "pool" or node.is_total) and not any(arg.ragged_axis for arg in args):
         args = [spread(args[0], node.domain), *args[1:]]  # each position still counts
     fields = (node.kind, tuple(args), node.attr, node.size, node.dtype)
     if node.is_total or node.is_map("copy"):
-        return intern(*fields, node.rate, node.memory)
-    return intern(*fields, memory=0 if node.kind == "pool" else None)
+        return intern(*fields, node.rate, node.ragged_axis)
+    return intern(*fields, ragged_axis=0 if node.kind == "pool" else None)
 
 
 def rewrite(roots: Sequence[Node], rule: Callable[[Node], Node]) -> list[Node]:
@@ -218,7 +228,7 @@ def substitute(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list
 
 
 def _view_of_one_part(node: Node, layout: Layout) -> Node | None:
-    outer, edges = node.attr, part_edges(node)
+    outer, edges = node.outer, part_edges(node)
     shape = (outer, edges[-1])
     column = layout.through(Layout(shape, (0, 1), 0))
     for part, start, stop in zip(node.args, edges, edges[1:], strict=False):

@@ -25,7 +25,7 @@ _BLOCK_ROWS = 4096
 class Rows(NamedTuple):
     """The rows that a graph is evaluated on.
 
-    A value with a memory has a row for each of its positions, and `owners[memory]` tells whose.
+    A value with a ragged axis has a row for each of its positions, and `owners[axis]` tells whose.
     """
 
     total: int
@@ -33,7 +33,7 @@ class Rows(NamedTuple):
     owners: Mapping[int, Tensor] = MappingProxyType({})
 
     def of(self, node: Node) -> int:
-        return len(self.owners[node.memory]) if node.memory else self.total
+        return len(self.owners[node.ragged_axis]) if node.ragged_axis else self.total
 
 
 def evaluate(roots: Iterable[Node], values: Values, rows: Rows) -> None:
@@ -61,7 +61,7 @@ def arguments(node: Node, values: Values, rows: Rows) -> list[Tensor]:
     owners, found = rows.owners.get(node.domain), []
     for arg in node.args:
         value = values[arg]
-        if owners is not None and not arg.memory and len(value) != 1:
+        if owners is not None and not arg.ragged_axis and len(value) != 1:
             value = value[owners]
         if node.is_total or node.is_spread:
             value = value.expand(rows.total if owners is None else len(owners), *value.shape[1:])
@@ -80,7 +80,7 @@ def sum_over_rows(node: Node, *args: Tensor) -> Tensor:
         blocks = zip(*(flat(arg, rows).split(block) for arg in args), strict=True)
         return reduce(Tensor.add_, (sum_over_rows(node, *each) for each in blocks))
     if node.kind == "contract":
-        groups, m, k, n = node.attr
+        groups, m, k, n = node.contraction
         left = _shaped(args[0], rows, groups, m, k).permute(1, 2, 0, 3).flatten(2)
         right = _shaped(args[1], rows, groups, k, n).transpose(0, 1).flatten(1, 2)
         return torch.bmm(left, right).view(1, node.size)
@@ -105,20 +105,20 @@ def _shaped(value: Tensor, rows: int, *shape: int) -> Tensor:
 def _leaf(node: Node, device: torch.device) -> Tensor:
     if node.kind == "constant":
         # Through a tensor, so that a number too large for the dtype becomes an infinity.
-        value = torch.tensor(node.attr, dtype=node.dtype)
+        value = torch.tensor(node.number, dtype=node.dtype)
         return value.to(device).expand(1, node.size)
     if node.kind == "literal":
-        return torch.frombuffer(bytearray(node.attr), dtype=node.dtype).to(device)[None]
+        return torch.frombuffer(bytearray(node.data), dtype=node.dtype).to(device)[None]
     raise AssertionError(f"No value was given for {node}.")
 
 
 def _map(node: Node, *args: Tensor) -> Tensor:
-    if node.attr in ("cast", "copy"):
+    if node.op in ("cast", "copy"):
         return args[0].to(node.dtype)
-    if node.attr == "check_index":
-        return _check_index(args[0], node.args[1].attr)
+    if node.op == "check_index":
+        return _check_index(args[0], int(node.args[1].number))
     shape = max((arg.shape[1:] for arg in args), key=len)
-    return MAPS[node.attr](*[arg.reshape(arg.shape[0], *shape) for arg in args])
+    return MAPS[node.op](*[arg.reshape(arg.shape[0], *shape) for arg in args])
 
 
 def _check_index(index: Tensor, bound: int) -> Tensor:
@@ -141,7 +141,7 @@ def index_error(index: int, bound: int) -> IndexError:
 
 
 def _view(node: Node, source: Tensor) -> Tensor:
-    source, layout = flat(source), node.attr
+    source, layout = flat(source), node.layout
     row_stride, unit = source.stride()
     window = source.as_strided(
         (source.shape[0], *(layout.shape or [1])),
@@ -153,19 +153,19 @@ def _view(node: Node, source: Tensor) -> Tensor:
 
 
 def _concat(node: Node, *parts: Tensor) -> Tensor:
-    rows, outer = _rows(parts), node.attr
+    rows, outer = _rows(parts), node.outer
     widths = [part.size // outer for part in node.args]
     return torch.cat([_shaped(p, rows, outer, w) for p, w in zip(parts, widths, strict=True)], 2)
 
 
 def _reduce(node: Node, source: Tensor) -> Tensor:
-    op, *shape = node.attr
+    op, *shape = node.reduction
     reduced: Tensor = getattr(torch, op)(source.reshape(source.shape[0], *shape), 2)
     return reduced.to(node.dtype)
 
 
 def _contract(node: Node, left: Tensor, right: Tensor) -> Tensor:
-    groups, m, k, n = node.attr
+    groups, m, k, n = node.contraction
     rows = left.shape[0]
     left, right = left.reshape(rows, groups, m, k), right.reshape(right.shape[0], groups, k, n)
     if k == 1 or not node.dtype.is_floating_point:
@@ -177,7 +177,7 @@ def _contract(node: Node, left: Tensor, right: Tensor) -> Tensor:
 
 
 def _gather(node: Node, source: Tensor, index: Tensor) -> Tensor:
-    inner, index = node.attr, flat(index)
+    inner, index = node.inner, flat(index)
     source = source.reshape(source.shape[0], node.args[0].size // inner, inner)
     if source.shape[0] == 1:
         return source[0][index].flatten(1)
@@ -187,7 +187,7 @@ def _gather(node: Node, source: Tensor, index: Tensor) -> Tensor:
 
 
 def _scatter(node: Node, values: Tensor, index: Tensor) -> Tensor:
-    (op, inner), index = node.attr, flat(index)
+    (op, inner), index = node.scatter, flat(index)
     rows = _rows((values, index))
     values = _shaped(values, rows, index.shape[1], inner)
     result = values.new_full((rows, node.size // inner, inner), identity(op, node.dtype))
@@ -197,15 +197,15 @@ def _scatter(node: Node, values: Tensor, index: Tensor) -> Tensor:
 def _pool(node: Node, source: Tensor, rows: Rows) -> Tensor:
     owners = rows.owners[node.domain]
     source = flat(source, len(owners))
-    result = source.new_full((rows.total, node.size), identity(node.attr, node.dtype))
-    if node.attr == "sum":
+    result = source.new_full((rows.total, node.size), identity(node.op, node.dtype))
+    if node.op == "sum":
         return result.index_add_(0, owners, source)
-    return result.scatter_reduce_(0, owners[:, None].expand_as(source), source, node.attr)
+    return result.scatter_reduce_(0, owners[:, None].expand_as(source), source, node.op)
 
 
 def _opaque(node: Node, *args: Tensor) -> Tensor:
     rows = zip(*(flat(arg, _rows(args)) for arg in args), strict=True)
-    return torch.stack([node.attr(*row).reshape(node.size) for row in rows])
+    return torch.stack([node.function.compute(*row).reshape(node.size) for row in rows])
 
 
 _KINDS: dict[str, Callable[..., Any]] = {

@@ -11,8 +11,9 @@ def factors(node: Node) -> tuple[Node, ...]:
     """The arguments in each of which, the others held fixed, the node is linear."""
     if node.is_map("mul") or node.kind == "contract":
         return node.args
-    is_sum = node.kind in ("reduce", "scatter") and node.attr[0] == "sum"
-    is_sum |= node.is_map("copy") or (node.kind == "pool" and node.attr == "sum")
+    is_sum = node.kind == "reduce" and node.reduction.op == "sum"
+    is_sum |= node.kind == "scatter" and node.scatter.op == "sum"
+    is_sum |= node.is_map("copy") or (node.kind == "pool" and node.op == "sum")
     is_cast = node.is_map("cast") and node.dtype.is_floating_point
     if is_sum or is_cast or node.is_map("neg", "div") or node.kind in ("view", "gather"):
         return node.args[:1] if node.args[0].dtype.is_floating_point else ()
@@ -24,7 +25,7 @@ def terms(node: Node) -> tuple[Node, ...]:
     if node.is_map("where"):
         return node.args[1:]
     if node.kind == "opaque":
-        return node.args[: node.attr.linear_arguments]
+        return node.args[: node.function.linear_arguments]
     return node.args if node.kind == "concat" or node.is_map("add", "sub") else ()
 
 

@@ -3,31 +3,31 @@
 A node is a flat array for one row. It has a size and no shape, so a reshape is no operation, and
 no batch axis, so no batch size is ever compiled in. Equal nodes are the same object.
 
-| kind       | args          | attr                  | value                                     |
-|------------|---------------|-----------------------|-------------------------------------------|
-| `input`    |               | a name                | given by the caller                       |
-| `constant` |               | a number              | that number everywhere                    |
-| `literal`  |               | bytes                 | those bytes                               |
-| `map`      | one to three  | a key of `MAPS`       | the operation, element by element         |
-| `view`     | source        | a `Layout`            | a strided window                          |
-| `concat`   | parts         | `outer`               | `[outer, width]` parts, side by side      |
-| `reduce`   | source        | `op, outer, n, inner` | `[outer, n, inner]` reduced over `n`      |
-| `contract` | left, right   | `groups, m, k, n`     | `[groups, m, k] @ [groups, k, n]`         |
-| `gather`   | source, index | `inner`               | the rows `index` of `[n, inner]`          |
-| `scatter`  | values, index | `op, inner`           | `values` reduced into the rows `index`    |
-| `pool`     | source        | `op`                  | reduced over the positions of a memory    |
-| `opaque`   | any           | a function            | any torch op, on values outside the loop  |
+| kind       | args          | attr          | value                                           |
+|------------|---------------|---------------|-------------------------------------------------|
+| `input`    |               | `name`        | given by the caller                             |
+| `constant` |               | `number`      | that number everywhere                          |
+| `literal`  |               | `data`        | those bytes                                     |
+| `map`      | one to three  | `op`          | a key of `MAPS`, element by element             |
+| `view`     | source        | `layout`      | a strided window                                |
+| `concat`   | parts         | `outer`       | `[outer, width]` parts, side by side            |
+| `reduce`   | source        | `reduction`   | `[outer, n, inner]` reduced over `n`            |
+| `contract` | left, right   | `contraction` | `[groups, m, k] @ [groups, k, n]`               |
+| `gather`   | source, index | `inner`       | the rows `index` of `[n, inner]`                |
+| `scatter`  | values, index | `scatter`     | `values` reduced into the rows `index`          |
+| `pool`     | source        | `op`          | reduced along a ragged axis                     |
+| `opaque`   | any           | `function`    | any torch op, on values outside the loop        |
 
-The one symbolic axis is that of a *memory*: a static input with a length of its own for each
-sequence. A node whose `memory` is not 0 has a value for each position of that memory.
+The one symbolic axis is a *ragged axis*: the steps of a ragged `static`, whose number differs from
+sequence to sequence. A node whose `ragged_axis` is not 0 has a value for each position along it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, Literal, TypeAlias
+from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar, cast
 from weakref import WeakValueDictionary
 
 import torch
@@ -60,15 +60,70 @@ class Rate(IntEnum):
     STEP = 4  # for each token too, but only once the token before it is done
 
 
+class Contraction(NamedTuple):
+    groups: int
+    m: int
+    k: int
+    n: int
+
+
+class Reduction(NamedTuple):
+    op: str
+    outer: int
+    n: int
+    inner: int
+
+
+class Scatter(NamedTuple):
+    op: str
+    inner: int
+
+
+@dataclass(frozen=True, eq=False)
+class Opaque:
+    """A torch function that is linear in its first `linear_arguments`."""
+
+    name: str
+    compute: Callable[..., torch.Tensor]
+    linear_arguments: int = 0
+
+
+Attr: TypeAlias = str | float | bytes | Layout | Contraction | Reduction | Scatter | Opaque
+A = TypeVar("A")
+
+
+class _AttrOf(Generic[A]):
+    """A node's `attr` with its type, for the kinds that have this one."""
+
+    def __init__(self, *kinds: Kind) -> None:
+        self._kinds = kinds
+
+    def __get__(self, node: Node, owner: type) -> A:
+        assert node.kind in self._kinds, node
+        return cast(A, node.attr)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
     kind: Kind
     args: tuple[Node, ...]
-    attr: Any
+    attr: Attr
     size: int
     dtype: torch.dtype
     rate: Rate
-    memory: int
+    ragged_axis: int
+
+    name = _AttrOf[str]("input")
+    number = _AttrOf[float]("constant")
+    data = _AttrOf[bytes]("literal")
+    op = _AttrOf[str]("map", "pool")
+    layout = _AttrOf[Layout]("view")
+    outer = _AttrOf[int]("concat")
+    inner = _AttrOf[int]("gather")
+    reduction = _AttrOf[Reduction]("reduce")
+    contraction = _AttrOf[Contraction]("contract")
+    scatter = _AttrOf[Scatter]("scatter")
+    function = _AttrOf[Opaque]("opaque")
 
     @property
     def varies(self) -> bool:
@@ -82,17 +137,17 @@ class Node:
 
     @property
     def domain(self) -> int:
-        """The memory whose positions it takes to compute this, or 0."""
-        return self.memory or max((arg.memory for arg in self.args), default=0)
+        """The ragged axis whose positions it takes to compute this, or 0."""
+        return self.ragged_axis or max((arg.ragged_axis for arg in self.args), default=0)
 
     @property
     def is_spread(self) -> bool:
-        """Whether this is one value, repeated for each position of a memory."""
-        return bool(self.memory) and self.is_map("copy") and not self.args[0].memory
+        """Whether this is one value, repeated for each position of a ragged axis."""
+        return bool(self.ragged_axis) and self.is_map("copy") and not self.args[0].ragged_axis
 
     @property
     def is_zero(self) -> bool:
-        return self.kind == "constant" and self.attr == 0
+        return self.kind == "constant" and self.number == 0
 
     @property
     def nbytes(self) -> int:
@@ -106,10 +161,12 @@ class Node:
     @property
     def window(self) -> tuple[Node, Layout]:
         """Any node as a window on a source: itself, unless it is a view."""
-        return (self.args[0], self.attr) if self.kind == "view" else (self, Layout.of([self.size]))
+        return (
+            (self.args[0], self.layout) if self.kind == "view" else (self, Layout.of([self.size]))
+        )
 
     def is_map(self, *ops: str) -> bool:
-        return self.kind == "map" and self.attr in ops
+        return self.kind == "map" and self.op in ops
 
     def __repr__(self) -> str:
         return f"<{self.kind} {self.attr!r:.40}: {self.dtype}[{self.size}] per {self.rate.name}>"
@@ -121,22 +178,22 @@ _nodes: WeakValueDictionary[tuple[Any, ...], Node] = WeakValueDictionary()
 def intern(
     kind: Kind,
     args: tuple[Node, ...],
-    attr: Any,
+    attr: Attr,
     size: int,
     dtype: torch.dtype,
     rate: Rate | None = None,
-    memory: int | None = None,
+    ragged_axis: int | None = None,
 ) -> Node:
     """The node with these fields. The functions of `build` verify and simplify them first."""
     if size == 0 and kind != "input":
-        kind, args, attr, rate, memory = "constant", (), 0, None, None
+        kind, args, attr, rate, ragged_axis = "constant", (), 0, None, None
     if rate is None:
         rate = max((arg.rate for arg in args), default=Rate.CONSTANT)
-    if memory is None:
-        memory = max((arg.memory for arg in args), default=0)
+    if ragged_axis is None:
+        ragged_axis = max((arg.ragged_axis for arg in args), default=0)
     # As numbers, 0.0 would equal -0.0, and no NaN would equal another.
-    key = (kind, args, repr(attr) if kind == "constant" else attr, size, dtype, rate, memory)
-    return _nodes.setdefault(key, Node(kind, args, attr, size, dtype, rate, memory))
+    key = (kind, args, repr(attr) if kind == "constant" else attr, size, dtype, rate, ragged_axis)
+    return _nodes.setdefault(key, Node(kind, args, attr, size, dtype, rate, ragged_axis))
 
 
 def ancestors(roots: Iterable[Node], known: Iterable[Node] = ()) -> list[Node]:

@@ -113,8 +113,8 @@ def _batch_norm(
         standard = (_channels(x) - mean[:, None]) * (variance[:, None] + eps).rsqrt()
         return _affine(standard, _by_channel(weight), _by_channel(bias)), None, None
     if mean is not None:
-        deed = "mixes rows, with a batch norm in training mode"
-        raise Refusal(deed, "Use a layer norm, or call eval() on the batch norm,")
+        action = "mixes rows, with a batch norm in training mode"
+        raise Refusal(action, "Use a layer norm, or call eval() on the batch norm,")
     # Instance norm comes here too, with its rows folded into the channels.
     by_channel = _channels(x).transpose(0, 1)
     standard, mean, scale = _standardize(by_channel.flatten(1), eps)

@@ -124,7 +124,7 @@ def _swap_leading(node: Node, first: int, second: int, inner: int) -> Node:
 
 
 def _combine(op: str, base: Node, scattered: Node) -> Node:
-    if base.kind == "constant" and base.attr == identity(op, base.dtype):
+    if base.kind == "constant" and base.number == identity(op, base.dtype):
         return scattered
     return build.apply(REDUCTIONS[op], base, scattered)
 

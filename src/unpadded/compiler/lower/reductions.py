@@ -102,8 +102,8 @@ def _sort(
     """An element's place is the number of elements that come before it. NaN is the largest."""
     x = torch.atleast_1d(x).movedim(dim, -1)
     if x.shape[-1] > MAX_SORTED:
-        deed = f"sorts {x.shape[-1]} values, where the limit is {MAX_SORTED}"
-        raise Refusal(deed, "Use max or argmax")
+        action = f"sorts {x.shape[-1]} values, where the limit is {MAX_SORTED}"
+        raise Refusal(action, "Use max or argmax")
     place = _positions(x, -1)
     mine, other = x[..., None, :], x[..., :, None]
     low, high = (mine, other) if descending else (other, mine)

@@ -17,9 +17,9 @@ from unpadded._torch import DispatchMode, differentiate, without_function_modes
 from unpadded.compiler import lower
 from unpadded.compiler.ir import Node
 from unpadded.compiler.record.capture import swapping, tensors_in
-from unpadded.compiler.record.memory import refuse_gradients, stand_in_for, storage_of
 from unpadded.compiler.record.positions import Positions
 from unpadded.compiler.record.run import PROBE_ROWS, FlatStep, Sample, probe_lengths, probe_rows
+from unpadded.compiler.record.storages import refuse_gradients, stand_in_for, storage_of
 from unpadded.compiler.record.trace import Arguments, Recording
 from unpadded.compiler.refusal import Refusal
 
@@ -37,8 +37,8 @@ def largest_crowd(single: Recording, batch: Recording) -> int:
 
 
 def counts_its_rows() -> Refusal:
-    deed = "computes something else for a batch than for its rows, one call each"
-    return Refusal(deed, "Use neither the number of rows nor a count of calls")
+    action = "computes something else for a batch than for its rows, one call each"
+    return Refusal(action, "Use neither the number of rows nor a count of calls")
 
 
 class Crowd(DispatchMode):
@@ -59,14 +59,14 @@ class Crowd(DispatchMode):
         self._own: set[UntypedStorage] = set()
         self._stand_ins: dict[int, tuple[Tensor, Tensor]] = {}  # with the original, for its id
         device, positions = sample.tensors.xs[0].device, {}
-        # Where each row comes from, and for each memory, where each of its positions does.
+        # Where each row comes from, and for each ragged axis, where each of its positions does.
         self._picks = {0: torch.tensor(originals, device=device)}
-        for memory in batch.owners:
-            lengths = probe_lengths(memory)
+        for axis in batch.owners:
+            lengths = probe_lengths(axis)
             spans = torch.arange(sum(lengths), device=device).split_with_sizes(lengths)
-            self._picks[memory] = torch.cat([spans[at] for at in originals])
-            positions[memory] = Positions(None, memory, [lengths[at] for at in originals], device)
-        self._positions = [positions.get(memory) for memory in sample.memories]
+            self._picks[axis] = torch.cat([spans[at] for at in originals])
+            positions[axis] = Positions(None, axis, [lengths[at] for at in originals], device)
+        self._positions = [positions.get(axis) for axis in sample.ragged_axes]
 
     def run(self, step: FlatStep) -> list[tuple[Tensor, Tensor]]:
         """Each result and each argument's gradient, beside what it should be."""
@@ -92,7 +92,7 @@ class Crowd(DispatchMode):
         return self._jittered(self._copies(node, recorded)).requires_grad_(recorded.requires_grad)
 
     def _copies(self, node: Node, recorded: Tensor) -> Tensor:
-        return recorded.detach()[self._picks[self._batch.memories[node.attr]]]
+        return recorded.detach()[self._picks[self._batch.ragged_axes[node.name]]]
 
     def _jittered(self, tensor: Tensor) -> Tensor:
         if self._jitter is None or not tensor.is_floating_point():
@@ -110,7 +110,7 @@ class Crowd(DispatchMode):
 
     def _draw(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         if node := next(self._draws, None):
-            rows = probe_rows(self._batch.memories[node.attr])
+            rows = probe_rows(self._batch.ragged_axes[node.name])
             numbers = self._copies(node, self._batch.inputs[node].reshape(rows, node.size // rows))
             if numbers.numel() == shape.numel():
                 return numbers.reshape(shape)

@@ -46,12 +46,12 @@ def _export(
     recorder: Recorder, method: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     if not _is_constant(recorder, tensor):
-        deed = f"takes a tensor's values out of torch, with {method.__name__}"
-        raise Refusal(deed, "Use torch ops")
+        action = f"takes a tensor's values out of torch, with {method.__name__}"
+        raise Refusal(action, "Use torch ops")
     with recorder.pausing():
         exported = method(tensor, *args, **kwargs)
         if exported is tensor:
-            recorder.memory.write(tensor, build.literal(tensor))
+            recorder.storages.write(tensor, build.literal(tensor))
         return exported
 
 
@@ -60,15 +60,15 @@ def _construct(recorder: Recorder, function: Callable[..., Any], *args: Any, **k
     data = next((arg for arg in (*args, *kwargs.values()) if isinstance(arg, (list, tuple))), ())
     if _is_constant(recorder, data):
         return result
-    items, memory = _flattened(data), recorder.memory
+    items, storages = _flattened(data), recorder.storages
     if len(items) != result.numel():
         raise reads_a_value()
     with recorder.pausing():
         parts = [
-            memory.read(item if isinstance(item, Tensor) else element, None, result.dtype)
+            storages.read(item if isinstance(item, Tensor) else element, None, result.dtype)
             for item, element in zip(items, result.flatten(), strict=True)
         ]
-        memory.write(result, build.concat(parts))
+        storages.write(result, build.concat(parts))
     return result
 
 
@@ -99,7 +99,7 @@ def _set_data(recorder: Recorder, tensor: Tensor, data: Tensor) -> None:
 
 def _is_constant(recorder: Recorder, value: Any) -> bool:
     with recorder.pausing():
-        return all(recorder.memory.read(t).rate is Rate.CONSTANT for t in tensors_in(value))
+        return all(recorder.storages.read(t).rate is Rate.CONSTANT for t in tensors_in(value))
 
 
 def _flattened(data: Any) -> list[Any]:

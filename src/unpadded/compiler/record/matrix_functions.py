@@ -17,9 +17,9 @@ from unpadded._torch import Function, differentiate
 from unpadded.compiler.ir import Rate
 from unpadded.compiler.lower import RAISING, SMALL_MATRICES
 from unpadded.compiler.record.capture import tensors_in
-from unpadded.compiler.record.memory import Memory
-from unpadded.compiler.record.opaque import Call, opaque_nodes
+from unpadded.compiler.record.opaque import BoundFunction, opaque_nodes
 from unpadded.compiler.record.recorder import Recorder
+from unpadded.compiler.record.storages import Storages
 from unpadded.compiler.refusal import Refusal
 
 _NAMES = (
@@ -39,14 +39,14 @@ def record_matrix_function(
 ) -> Any:
     with recorder.pausing():
         inputs = tensors_in((args, kwargs))
-        rate = max(recorder.memory.read(tensor).rate for tensor in inputs)
+        rate = max(recorder.storages.read(tensor).rate for tensor in inputs)
     if rate is Rate.CONSTANT or "out" in kwargs:
         return function(*args, **kwargs)
     if rate > Rate.WEIGHT:
         recorder.hides_errors |= function in RAISING
         return SMALL_MATRICES.get(function, function)(*args, **kwargs)
     with recorder.pausing():
-        call = Call.of(function.__name__, function, args, kwargs)
+        call = BoundFunction.of(function.__name__, function, args, kwargs)
         with torch.no_grad():
             example = call(*inputs)
     results = _Whole.apply(recorder, call, *inputs)
@@ -55,12 +55,14 @@ def record_matrix_function(
 
 class _Whole(Function):
     @staticmethod
-    def forward(ctx: Any, recorder: Recorder, call: Call, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, recorder: Recorder, call: BoundFunction, *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
         ctx.recorder, ctx.call = recorder, call
         ctx.save_for_backward(*inputs)
         ctx.set_materialize_grads(False)
         with recorder.pausing():
-            return tuple(_run_and_note(recorder.memory, call, inputs))
+            return tuple(_run_and_note(recorder.storages, call, inputs))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -73,23 +75,23 @@ class _Whole(Function):
         backward = partial(_gradients, ctx.call, list(given), wanted)
         with ctx.recorder.pausing():
             inputs = [*given.values(), *ctx.saved_tensors]
-            call = Call.of(f"{ctx.call.name}_backward", backward, inputs, {})
-            found = iter(_run_and_note(ctx.recorder.memory, call, inputs, len(given)))
+            call = BoundFunction.of(f"{ctx.call.name}_backward", backward, inputs, {})
+            found = iter(_run_and_note(ctx.recorder.storages, call, inputs, len(given)))
         return None, None, *(next(found) if is_wanted else None for is_wanted in wanted)
 
 
 def _run_and_note(
-    memory: Memory, call: Call, inputs: Sequence[Tensor], linear_arguments: int = 0
+    storages: Storages, call: BoundFunction, inputs: Sequence[Tensor], linear_arguments: int = 0
 ) -> list[Tensor]:
     results = [result.clone() for result in tensors_in(call(*inputs))]
-    nodes = opaque_nodes(memory, call, inputs, results, linear_arguments)
+    nodes = opaque_nodes(storages, call, inputs, results, linear_arguments)
     for result, node in zip(results, nodes, strict=True):
-        memory.write(result, node)
+        storages.write(result, node)
     return results
 
 
 def _gradients(
-    call: Call, given: Sequence[int], wanted: Sequence[bool], *values: Tensor
+    call: BoundFunction, given: Sequence[int], wanted: Sequence[bool], *values: Tensor
 ) -> list[Tensor]:
     """`values` are the gradients of the results at the positions `given`, and then the inputs."""
     grads, inputs = values[: len(given)], values[len(given) :]

@@ -9,12 +9,13 @@ from typing import Any
 from torch import Tensor
 
 from unpadded.compiler.ir import Node, build
+from unpadded.compiler.ir.node import Opaque
 from unpadded.compiler.record.capture import map_tensors, tensors_in
-from unpadded.compiler.record.memory import Memory
+from unpadded.compiler.record.storages import Storages
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class BoundFunction:
     """A function with all but its tensors bound."""
 
     name: str
@@ -22,8 +23,10 @@ class Call:
     arguments: Any
 
     @staticmethod
-    def of(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Call:
-        return Call(name, function, map_tensors(lambda t: t.detach().to("meta"), (args, kwargs)))
+    def of(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> BoundFunction:
+        return BoundFunction(
+            name, function, map_tensors(lambda t: t.detach().to("meta"), (args, kwargs))
+        )
 
     def __call__(self, *values: Tensor) -> Any:
         given = iter(values)
@@ -31,26 +34,18 @@ class Call:
         return self.function(*args, **kwargs)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class _Result:
-    """One result of a call: the attribute of an opaque node."""
-
-    call: Call
-    position: int
-    linear_arguments: int
-
-    def __call__(self, *values: Tensor) -> Tensor:
-        return tensors_in(self.call(*values))[self.position]
-
-    def __repr__(self) -> str:
-        return self.call.name
-
-
 def opaque_nodes(
-    memory: Memory, call: Call, inputs: Sequence[Tensor], results: Any, linear_arguments: int = 0
+    storages: Storages,
+    call: BoundFunction,
+    inputs: Sequence[Tensor],
+    results: Any,
+    linear_arguments: int = 0,
 ) -> list[Node]:
-    args = [memory.read(tensor) for tensor in inputs]
+    def function(position: int) -> Opaque:
+        return Opaque(call.name, lambda *args: tensors_in(call(*args))[position], linear_arguments)
+
+    args = [storages.read(tensor) for tensor in inputs]
     return [
-        build.opaque(_Result(call, at, linear_arguments), args, result.numel(), result.dtype)
+        build.opaque(function(at), args, result.numel(), result.dtype)
         for at, result in enumerate(tensors_in(results))
     ]

@@ -1,4 +1,4 @@
-"""The positions of a memory, as the operations that a recorded step has on them."""
+"""The positions of a ragged axis, as the operations that a recorded step has on them."""
 
 from __future__ import annotations
 
@@ -15,22 +15,22 @@ from unpadded.compiler.record.recorder import Recorder
 
 
 class Positions:
-    """A value is laid out flat, with a row for each position of each sequence's memory.
+    """A value is laid out flat, with a row for each position of each sequence's ragged axis.
 
     A recording for one row has one position, and keeps these operations as nodes of their own so
     that it holds for any length. A recording of a batch sees only the torch ops.
     """
 
     def __init__(
-        self, recorder: Recorder | None, memory: int, lengths: Sequence[int], device: Any
+        self, recorder: Recorder | None, axis: int, lengths: Sequence[int], device: Any
     ) -> None:
         self._recorder, self._rows = recorder, len(lengths)
-        self.memory = memory
+        self.ragged_axis = axis
         self.lengths = torch.tensor(lengths, device=device)
         self.numbers = torch.tensor([at for n in lengths for at in range(n)], device=device)
         self.owners = torch.arange(self._rows, device=device).repeat_interleave(self.lengths)
         if recorder:
-            recorder.memory.write(self.owners, build.literal(self.owners))
+            recorder.storages.write(self.owners, build.literal(self.owners))
 
     def spread(self, per_row: Tensor) -> Tensor:
         spread: Tensor = _Linear.apply(per_row, self._spread, self._sum)
@@ -57,8 +57,8 @@ class Positions:
     def _noted(self, result: Tensor, x: Tensor, op: str | None) -> Tensor:
         if self._recorder and self._rows == 1:
             with self._recorder.pausing():
-                node = build.spread(self._recorder.memory.read(x), self.memory)
-                self._recorder.memory.write(result, build.pool(op, node) if op else node)
+                node = build.spread(self._recorder.storages.read(x), self.ragged_axis)
+                self._recorder.storages.write(result, build.pool(op, node) if op else node)
         return result
 
 
@@ -84,10 +84,10 @@ def pooled(gradient: Node) -> Node:
     done: dict[Node, Node] = {}  # the nodes where, or after which, such shares meet
 
     def pool(node: Node) -> Node:
-        return done.get(node) or (build.pool("sum", node) if node.memory else node)
+        return done.get(node) or (build.pool("sum", node) if node.ragged_axis else node)
 
     for node in ancestors([gradient]):
-        memories = {arg.memory for arg in node.args if arg.rate > Rate.WEIGHT}
-        if node.memory and (len(memories) > 1 or any(arg in done for arg in node.args)):
+        ragged_axes = {arg.ragged_axis for arg in node.args if arg.rate > Rate.WEIGHT}
+        if node.ragged_axis and (len(ragged_axes) > 1 or any(arg in done for arg in node.args)):
             done[node] = build.with_args(node, [pool(arg) for arg in node.args])
     return pool(gradient)

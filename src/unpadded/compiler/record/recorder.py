@@ -16,8 +16,8 @@ from unpadded._torch import Op, op_name
 from unpadded.compiler import lower
 from unpadded.compiler.ir import Node, Rate, build
 from unpadded.compiler.record.capture import Interceptors, map_tensors, swapping, tensors_in
-from unpadded.compiler.record.memory import Memory, stand_in_for, storage_of
-from unpadded.compiler.record.opaque import Call, opaque_nodes
+from unpadded.compiler.record.opaque import BoundFunction, opaque_nodes
+from unpadded.compiler.record.storages import Storages, stand_in_for, storage_of
 from unpadded.compiler.refusal import Line, Refusal, running_line
 
 # Twenty Runge-Kutta steps of a two-layer network are 2,800. Each op takes 1 to 4 ms to compile.
@@ -44,7 +44,7 @@ class Recorder(_torch.DispatchMode):
     def __init__(self, draw: lower.Draw) -> None:
         super().__init__()
         self._draw = draw
-        self.memory = Memory()
+        self.storages = Storages()
         self.captured: dict[int, Captured] = {}
         self.in_backward = False
         self.hides_errors = False  # whether an error of torch's would show as NaN
@@ -80,14 +80,14 @@ class Recorder(_torch.DispatchMode):
 
     def declare(self, tensor: Tensor, node: Node, *, read_only: bool) -> None:
         """Makes `tensor`, which shares memory with no other, an input of the graph."""
-        self.memory.write(tensor, node)
+        self.storages.write(tensor, node)
         if read_only:
             self._read_only.add(storage_of(tensor))
 
     def check_writable(self, tensor: Tensor) -> None:
         if storage_of(tensor) in self._read_only:
-            deed = "writes to a tensor that outlives the step"
-            raise Refusal(deed, "Carry the value in the state")
+            action = "writes to a tensor that outlives the step"
+            raise Refusal(action, "Carry the value in the state")
 
     def check_no_gradient_escapes(self, outputs: Iterable[Tensor]) -> None:
         """A weight that autograd saw in place of its stand-in would get no gradient."""
@@ -98,9 +98,14 @@ class Recorder(_torch.DispatchMode):
                 continue
             seen.add(function)
             pending += [earlier for earlier, _ in function.next_functions]
-            if function.name().endswith("AccumulateGrad") and function.variable not in self.memory:
-                deed = "hands a weight to an autograd.Function in a way that cannot be recorded"
-                raise Refusal(deed, "Write TheFunction.apply(...) in the step, not an alias of it")
+            if (
+                function.name().endswith("AccumulateGrad")
+                and function.variable not in self.storages
+            ):
+                action = "hands a weight to an autograd.Function in a way that cannot be recorded"
+                raise Refusal(
+                    action, "Write TheFunction.apply(...) in the step, not an alias of it"
+                )
 
     def __torch_dispatch__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with _torch.without_function_modes():
@@ -120,7 +125,7 @@ class Recorder(_torch.DispatchMode):
 
     def _stand_in(self, tensor: Tensor) -> Tensor:
         with self.noting_refusals():
-            if tensor in self.memory:
+            if tensor in self.storages:
                 return tensor
         if id(tensor) not in self.captured:
             with self.pausing():
@@ -136,10 +141,10 @@ class Recorder(_torch.DispatchMode):
             return self._fold(args[0].clone())
         self._ops += not self._lowering
         if self._ops > MAX_OPS:
-            deed = f"runs more than the limit of {MAX_OPS:,} ops, backward pass included"
-            raise Refusal(deed, "Turn an inner loop into more steps of the scan")
+            action = f"runs more than the limit of {MAX_OPS:,} ops, backward pass included"
+            raise Refusal(action, "Turn an inner loop into more steps of the scan")
         args, kwargs = map_tensors(self._known, (args, kwargs))
-        rates = [self.memory.read(tensor).rate for tensor in tensors_in((args, kwargs))]
+        rates = [self.storages.read(tensor).rate for tensor in tensors_in((args, kwargs))]
         rate = max(rates, default=Rate.CONSTANT)
         if (composite := self._as_composite(op, args, kwargs)) is not NotImplemented:
             return composite
@@ -150,7 +155,7 @@ class Recorder(_torch.DispatchMode):
         if _torch.written_arguments(op) and torch.Tag.inplace_view not in op.tags:
             return self._write(op, args, kwargs)
         result = op(*args, **kwargs)
-        fresh = [tensor for tensor in tensors_in(result) if tensor not in self.memory]
+        fresh = [tensor for tensor in tensors_in(result) if tensor not in self.storages]
         if "empty" in name.split("_"):
             return self._fold(result.zero_())
         if rate is Rate.CONSTANT or name in _READS_ONLY_SHAPE:
@@ -160,12 +165,12 @@ class Recorder(_torch.DispatchMode):
         return result
 
     def _known(self, tensor: Tensor) -> Tensor:
-        if tensor.requires_grad and not self.in_backward and tensor not in self.memory:
+        if tensor.requires_grad and not self.in_backward and tensor not in self.storages:
             raise Refusal("hands a weight to TorchScript or to an extension", "Use plain Python")
         return self._stand_in(tensor)
 
     def _fold(self, tensor: Tensor) -> Tensor:
-        self.memory.write(tensor, build.literal(tensor))
+        self.storages.write(tensor, build.literal(tensor))
         return tensor
 
     def _as_composite(self, op: Op, args: Any, kwargs: Any) -> Any:
@@ -192,7 +197,7 @@ class Recorder(_torch.DispatchMode):
                 sources = tensors_in(pure(*args, **{k: kwargs[k] for k in kwargs.keys() - outs}))
         result = op(*args, **kwargs)
         for target, source in zip(targets, sources, strict=True):
-            self.memory.write(target, self.memory.read(source, target.shape, target.dtype))
+            self.storages.write(target, self.storages.read(source, target.shape, target.dtype))
         return result
 
     @contextmanager
@@ -208,16 +213,16 @@ class Recorder(_torch.DispatchMode):
         name, results = op_name(op), tensors_in(result)
         nodes = self._decompose(op, lower.DECOMPOSITIONS.get(name), args, kwargs, result)
         if nodes is None and name in lower.PRIMITIVES:
-            nodes = [lower.PRIMITIVES[name](self.memory.read, result, *args, **kwargs)]
+            nodes = [lower.PRIMITIVES[name](self.storages.read, result, *args, **kwargs)]
         if nodes is None and rate is Rate.WEIGHT:
-            call = Call.of(name, op, args, kwargs)
-            nodes = opaque_nodes(self.memory, call, tensors_in((args, kwargs)), results)
+            call = BoundFunction.of(name, op, args, kwargs)
+            nodes = opaque_nodes(self.storages, call, tensors_in((args, kwargs)), results)
         if nodes is None and op not in self._lowering:
             nodes = self._decompose(op, _torch.torch_decomposition(op), args, kwargs, result)
         if nodes is None:
             raise _no_lowering(next((o for o in self._lowering if o.namespace == "aten"), op))
         for tensor, node in zip(results, nodes, strict=True):
-            self.memory.write(tensor, node)
+            self.storages.write(tensor, node)
             if node.base not in self.lines:
                 self.lines[node.base] = running_line(self._boundary)
 
@@ -238,7 +243,7 @@ class Recorder(_torch.DispatchMode):
             if ours is None or real.numel() == 0:  # scratch memory, which no lowering reads
                 nodes.append(build.constant(0, real.numel(), real.dtype))
             elif ours.numel() == real.numel():
-                nodes.append(self.memory.read(ours, None, real.dtype))
+                nodes.append(self.storages.read(ours, None, real.dtype))
             else:
                 return None
         return nodes

@@ -80,7 +80,7 @@ def _check_dependence(batch: Recording, rows: Rows) -> None:
     numbers = torch.arange(PROBE_ROWS, device=rows.device)
 
     def own_rows(size: int, like: Node | None) -> Tensor:
-        owners = rows.owners.get(batch.memories[like.attr] if like else 0, numbers)
+        owners = rows.owners.get(batch.ragged_axes[like.name] if like else 0, numbers)
         return numbers[:, None] == owners.repeat_interleave(size // len(owners))
 
     values = {node: t.reshape(1, node.size).to(rows.device) for node, t in batch.inputs.items()}
@@ -102,8 +102,8 @@ def _check_dependence(batch: Recording, rows: Rows) -> None:
         line = next(filter(None, map(batch.lines.get, mixed)), None)
         raise Refusal("mixes the rows of the batch", "Compute each row from that row alone", line)
     if any((values[marks[node]].sum(0) > 1).any() for node in nonlinear):
-        deed = "clips or otherwise alters a weight's gradient, which is a sum over the batch"
-        raise Refusal(deed, "Do that to the weight before the scan")
+        action = "clips or otherwise alters a weight's gradient, which is a sum over the batch"
+        raise Refusal(action, "Do that to the weight before the scan")
 
 
 def _dependence(node: Node, args: list[Node]) -> Node:
@@ -119,15 +119,15 @@ def _dependence(node: Node, args: list[Node]) -> Node:
         return build.constant(False, node.size, torch.bool)
     match node.kind:
         case "input":
-            return build.placeholder(f"rows of {node.attr}", node.size, torch.bool, node.rate)
+            return build.placeholder(f"rows of {node.name}", node.size, torch.bool, node.rate)
         case "view":
-            return build.view(args[0], node.attr)
+            return build.view(args[0], node.layout)
         case "concat":
-            return build.concat(args, node.attr)
+            return build.concat(args, node.outer)
         case "reduce":
-            return build.reduce("amax", args[0], *node.attr[1:])
+            return build.reduce("amax", args[0], *node.reduction[1:])
         case "contract":
-            g, m, k, n = node.attr
+            g, m, k, n = node.contraction
             left = spread(build.reduce("amax", args[0], g * m, k, 1), [g * m, n], [1, 0])
             return either(
                 left, spread(build.reduce("amax", args[1], g, k, n), [g, m, n], [n, 0, 1])
@@ -136,10 +136,10 @@ def _dependence(node: Node, args: list[Node]) -> Node:
             anywhere = (build.reduce("amax", arg, 1, arg.size, 1) for arg in args)
             return spread(reduce(either, anywhere), [node.size], [0])
         case "gather":
-            index = spread(args[1], [args[1].size, node.attr], [1, 0])
-            return either(build.gather(args[0], node.args[1], node.attr), index)
+            index = spread(args[1], [args[1].size, node.inner], [1, 0])
+            return either(build.gather(args[0], node.args[1], node.inner), index)
         case "scatter":
-            inner = node.attr[1]
+            inner = node.scatter.inner
             sources = either(args[0], spread(args[1], [args[1].size, inner], [1, 0]))
             return build.scatter("amax", sources, node.args[1], node.size // inner, inner)
     return reduce(either, args)
@@ -150,15 +150,15 @@ def _agree(single: Recording, batch: Recording, rows: Rows) -> bool:
     trace = single.trace
     if _numbers(batch.trace) - _numbers(trace) - {"0.0", "-0.0", "1.0"}:
         return False
-    given = {node.attr: tensor.to(rows.device) for node, tensor in batch.inputs.items()}
-    gradients = {node.attr: tensor for node, tensor in batch.gradients.items()}
-    if gradients.keys() != {node.attr for node in trace.gradients}:
+    given = {node.name: tensor.to(rows.device) for node, tensor in batch.inputs.items()}
+    gradients = {node.name: tensor for node, tensor in batch.gradients.items()}
+    if gradients.keys() != {node.name for node in trace.gradients}:
         return False
     values: Values = {}
     for node in single.inputs:
         count = 1 if node.rate is Rate.WEIGHT else rows.of(node)
-        if node.attr in given and given[node.attr].numel() == count * node.size:
-            values[node] = given[node.attr].reshape(count, node.size)
+        if node.name in given and given[node.name].numel() == count * node.size:
+            values[node] = given[node.name].reshape(count, node.size)
     results = [*trace.outputs, *trace.gradients.values()]
     if any(node.kind == "input" for node in ancestors(results, values)):
         return False
@@ -166,7 +166,7 @@ def _agree(single: Recording, batch: Recording, rows: Rows) -> bool:
     found = [flat(values[node], rows.of(node)) for node in results]
     for at, node in enumerate(trace.gradients, len(trace.outputs)):
         found[at] = found[at].sum(0) if node.rate is Rate.WEIGHT else found[at]
-    expected = [*batch.outputs, *(gradients[node.attr] for node in trace.gradients)]
+    expected = [*batch.outputs, *(gradients[node.name] for node in trace.gradients)]
     tolerance = _tolerance(trace)
     return all(_close(a, b, tolerance) for a, b in zip(found, expected, strict=True))
 
@@ -181,7 +181,7 @@ def _floats(roots: list[Node]) -> list[Node]:
 
 
 def _numbers(trace: Trace) -> set[str]:
-    return {repr(node.attr) for node in _floats(_row_results(trace)) if node.kind == "constant"}
+    return {repr(node.number) for node in _floats(_row_results(trace)) if node.kind == "constant"}
 
 
 def _close(found: Tensor, expected: Tensor, tolerance: float) -> bool:

@@ -17,36 +17,36 @@ from unpadded._torch import differentiate
 from unpadded.compiler import noise
 from unpadded.compiler.ir import Node, Rate, ancestors, build
 from unpadded.compiler.record.interceptors import interceptors
-from unpadded.compiler.record.memory import refuse_gradients
 from unpadded.compiler.record.positions import Positions, pooled
 from unpadded.compiler.record.recorder import Recorder
+from unpadded.compiler.record.storages import refuse_gradients
 from unpadded.compiler.record.trace import Arguments, Derived, Recording, Trace
 from unpadded.compiler.refusal import Refusal
 
 PROBE_ROWS = 3
 
 Tensors = Sequence[Tensor]
-# Gives the ys and the next states. A static that is a memory has the `Positions` at its index.
+# Gives the ys and the next states. A ragged static has the `Positions` at its index.
 FlatStep = Callable[[Arguments[Tensor], Sequence[Positions | None]], tuple[Tensors, Tensors]]
 
 
 class Sample(NamedTuple):
-    """Valid arguments of one row. A static that is a memory has one position."""
+    """Valid arguments of one row. A ragged static has one position."""
 
     tensors: Arguments[Tensor]
     names: Arguments[str]
-    memories: Sequence[int]  # of each static, or 0
+    ragged_axes: Sequence[int]  # of each static, or 0
     rows: int  # that the first step of the real batch has
 
 
-def probe_lengths(memory: int) -> list[int]:
-    """Each memory gets a total of its own, by which a tensor's size tells where it belongs."""
-    return [2, 1, 3 * memory - 2]
+def probe_lengths(axis: int) -> list[int]:
+    """Each ragged axis gets a total of its own, by which a tensor's size tells where it belongs."""
+    return [2, 1, 3 * axis - 2]
 
 
-def probe_rows(memory: int) -> int:
-    """How many rows a tensor has in the recorded batch. A memory has one for each position."""
-    return sum(probe_lengths(memory)) if memory else PROBE_ROWS
+def probe_rows(axis: int) -> int:
+    """How many rows a tensor has in the recorded batch. A ragged axis has one for each position."""
+    return sum(probe_lengths(axis)) if axis else PROBE_ROWS
 
 
 def record(step: FlatStep, sample: Sample, batch: Recording | None = None) -> Recording:
@@ -63,42 +63,40 @@ class _Run:
         self.recorder = Recorder(self._draw)
         self.generator = torch.Generator().manual_seed(0)
         self.inputs: dict[Node, Tensor] = {}
-        self.memories: dict[str, int] = {}
+        self.ragged_axes: dict[str, int] = {}
         self.derived: dict[Node, Derived] = {noise.SEED: Derived("seeds")}
         self.noise: dict[Node, Node] = {}
         self.numbers: dict[int, Node] = {}
-        self.positions = {m: self._positions(m) for m in sorted(set(sample.memories) - {0})}
+        self.positions = {m: self._positions(m) for m in sorted(set(sample.ragged_axes) - {0})}
 
-    def _declare(self, tensor: Tensor, name: str, rate: Rate, memory: int = 0) -> Node:
-        self.memories[name] = memory
-        node = build.placeholder(
-            name, tensor.numel(), tensor.dtype, rate, memory * bool(self.batch)
-        )
+    def _declare(self, tensor: Tensor, name: str, rate: Rate, axis: int = 0) -> Node:
+        self.ragged_axes[name] = axis
+        node = build.placeholder(name, tensor.numel(), tensor.dtype, rate, axis * bool(self.batch))
         self.recorder.declare(tensor, node, read_only=rate is Rate.SEQUENCE)
         self.inputs[node] = tensor
         return node
 
-    def _positions(self, memory: int) -> Positions:
-        lengths = [1] if self.batch else probe_lengths(memory)
-        positions = Positions(self.recorder, memory, lengths, self.device)
-        lengths_node = self._declare(positions.lengths, f"lengths {memory}", Rate.SEQUENCE)
-        numbers = self._declare(positions.numbers, f"positions {memory}", Rate.SEQUENCE, memory)
+    def _positions(self, axis: int) -> Positions:
+        lengths = [1] if self.batch else probe_lengths(axis)
+        positions = Positions(self.recorder, axis, lengths, self.device)
+        lengths_node = self._declare(positions.lengths, f"lengths {axis}", Rate.SEQUENCE)
+        numbers = self._declare(positions.numbers, f"positions {axis}", Rate.SEQUENCE, axis)
         self.derived |= {
-            lengths_node: Derived("lengths", memory),
-            numbers: Derived("positions", memory),
+            lengths_node: Derived("lengths", axis),
+            numbers: Derived("positions", axis),
         }
-        self.numbers[memory] = numbers
+        self.numbers[axis] = numbers
         return positions
 
-    def _argument(self, tensor: Tensor, name: str, rate: Rate, memory: int = 0) -> Node:
-        rows = 1 if self.batch else probe_rows(memory)
+    def _argument(self, tensor: Tensor, name: str, rate: Rate, axis: int = 0) -> Node:
+        rows = 1 if self.batch else probe_rows(axis)
         leaf = tensor.detach()[torch.arange(rows, device=self.device) % len(tensor)].contiguous()
         # Whatever the initial state is, a later one may need a gradient. It is often all zeros.
         is_state = rate is Rate.STEP and leaf.is_floating_point()
         if is_state:
             leaf += 0.1 * self._random(leaf.shape, leaf.dtype)
         leaf.requires_grad_((is_state or tensor.requires_grad) and torch.is_grad_enabled())
-        return self._declare(leaf, name, rate, memory)
+        return self._declare(leaf, name, rate, axis)
 
     def _random(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         unit = torch.rand(shape, generator=self.generator, device="cpu")
@@ -108,22 +106,22 @@ class _Run:
         if self.recorder.in_backward:
             raise Refusal("draws random numbers in its backward pass")
         name, size = f"noise {len(self.noise)}", shape.numel()
-        memory = self._memory_of_noise(name, size)
+        axis = self._axis_of_noise(name, size)
         with self.recorder.pausing():
             tensor = self._random(shape, dtype)
-            node = self._declare(tensor, name, Rate.TOKEN, memory)
+            node = self._declare(tensor, name, Rate.TOKEN, axis)
             first = 2 * sum(earlier.size for earlier in self.noise)
-            self.noise[node] = noise.uniform(first, size, dtype, self.numbers.get(memory))
+            self.noise[node] = noise.uniform(first, size, dtype, self.numbers.get(axis))
         return tensor
 
-    def _memory_of_noise(self, name: str, size: int) -> int:
+    def _axis_of_noise(self, name: str, size: int) -> int:
         if not self.batch:
             return 0
-        in_batch = next((node.size for node in self.batch.inputs if node.attr == name), None)
-        for memory in (0, *self.positions):
-            if in_batch == size * probe_rows(memory):
-                self.batch.memories[name] = memory
-                return memory
+        in_batch = next((node.size for node in self.batch.inputs if node.name == name), None)
+        for axis in (0, *self.positions):
+            if in_batch == size * probe_rows(axis):
+                self.batch.ragged_axes[name] = axis
+                return axis
         raise Refusal("shares random numbers among the rows of the batch", "Draw some for each row")
 
     def run(self, step: FlatStep) -> Recording:
@@ -135,10 +133,10 @@ class _Run:
         gradients = self._differentiate(outputs, cotangents)
         refuse_gradients(inputs[node] for node in arguments.leaves)
 
-        results = [recorder.memory.read(output) for output in outputs]
-        if any(node.memory for node in results):
-            deed = "takes the tokens of a ragged static input for rows"
-            raise Refusal(deed, "Reduce along dim=1")
+        results = [recorder.storages.read(output) for output in outputs]
+        if any(node.ragged_axis for node in results):
+            action = "takes the tokens of a ragged static input for rows"
+            raise Refusal(action, "Reduce along dim=1")
         gradient_nodes = {node: self._gradient_node(node, g) for node, g in gradients.items()}
 
         roots = build.substitute([*results, *gradient_nodes.values()], self.noise)
@@ -164,23 +162,23 @@ class _Run:
             outputs=outputs,
             gradients=gradients,
             lines=recorder.lines,
-            owners={memory: positions.owners for memory, positions in self.positions.items()},
-            memories=self.memories,
-            nbytes=recorder.memory.nbytes,
+            owners={axis: positions.owners for axis, positions in self.positions.items()},
+            ragged_axes=self.ragged_axes,
+            nbytes=recorder.storages.nbytes,
         )
 
     def _arguments(self) -> Arguments[Node]:
-        tensors, names, memories, _ = self.sample
-        statics = zip(tensors.statics, names.statics, memories, strict=True)
+        tensors, names, ragged_axes, _ = self.sample
+        statics = zip(tensors.statics, names.statics, ragged_axes, strict=True)
         return Arguments(
             [self._argument(*x, Rate.TOKEN) for x in zip(tensors.xs, names.xs, strict=True)],
             [self._argument(*s, Rate.STEP) for s in zip(tensors.states, names.states, strict=True)],
-            [self._argument(t, name, Rate.SEQUENCE, memory) for t, name, memory in statics],
+            [self._argument(t, name, Rate.SEQUENCE, axis) for t, name, axis in statics],
         )
 
     def _call(self, step: FlatStep, arguments: Arguments[Node]) -> tuple[Tensors, Tensors]:
         xs, states, statics = ([self.inputs[node] for node in part] for part in arguments)
-        positions = [self.positions.get(memory) for memory in self.sample.memories]
+        positions = [self.positions.get(axis) for axis in self.sample.ragged_axes]
         recorder, randomness = self.recorder, _python_randomness()
         recording = recorder.recording(sys._getframe(), interceptors(recorder))
         with sdpa_kernel(SDPBackend.MATH), recording:
@@ -188,8 +186,8 @@ class _Run:
             ys, next_states = step(Arguments(_clones(xs), _clones(states), statics), positions)
             results = _clones(ys), _clones(next_states)
         if _python_randomness() != randomness:
-            deed = "draws random numbers from Python or NumPy"
-            raise Refusal(deed, "Use torch's random functions")
+            action = "draws random numbers from Python or NumPy"
+            raise Refusal(action, "Use torch's random functions")
         return results
 
     def _cotangent(self, output: Tensor, at: int, is_state: bool) -> Node | None:
@@ -210,8 +208,8 @@ class _Run:
         return {node: g for node, g in zip(sources, found, strict=True) if g is not None}
 
     def _gradient_node(self, source: Node, gradient: Tensor) -> Node:
-        node = self.recorder.memory.read(gradient)
-        return build.spread(node, source.memory) if source.memory else pooled(node)
+        node = self.recorder.storages.read(gradient)
+        return build.spread(node, source.ragged_axis) if source.ragged_axis else pooled(node)
 
 
 def _clones(tensors: Tensors) -> list[Tensor]:

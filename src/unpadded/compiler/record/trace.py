@@ -31,10 +31,10 @@ class Arguments(Generic[T]):
 
 
 class Derived(NamedTuple):
-    """An input that the user does not give: a seed for each token, or numbers about a memory."""
+    """An input that the user does not give: a seed for each token, or a ragged axis's numbers."""
 
     kind: Literal["seeds", "lengths", "positions"]
-    memory: int = 0
+    ragged_axis: int = 0
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,6 @@ class Recording(NamedTuple):
     outputs: list[Tensor]
     gradients: dict[Node, Tensor]
     lines: dict[Node, Line | None]
-    owners: dict[int, Tensor]  # for each memory, the row of each of its positions
-    memories: dict[str, int]  # the memory of each input that has one, by the input's name
+    owners: dict[int, Tensor]  # for each ragged axis, the row of each of its positions
+    ragged_axes: dict[str, int]  # the ragged axis of each input that has one, by the input's name
     nbytes: int  # of all the tensors that the run made

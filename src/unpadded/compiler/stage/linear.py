@@ -34,7 +34,7 @@ def summed(root: Node, rate: Rate, computed: Collection[Node]) -> Node:
     """`root` summed over tokens, with the sum moved as early as it can go.
 
     What comes after it, such as the gradient of a weight's parametrisation or of a projection of
-    the memory, then runs once and not once a token. The sum stops at the nodes that are `computed`
+    a static, then runs once and not once a token. The sum stops at the nodes that are `computed`
     for each token anyway.
     """
     # A stack of generators in place of recursion: an unrolled solver makes very long chains.
@@ -69,12 +69,12 @@ def _total(node: Node, rate: Rate, computed: Collection[Node]) -> Generator[_Sum
     args = []
     for arg in node.args:
         if arg in moving:
-            arg = yield (build.spread(arg, node.memory) if rate is Rate.WEIGHT else arg), rate
+            arg = yield (build.spread(arg, node.ragged_axis) if rate is Rate.WEIGHT else arg), rate
         args.append(arg)
     if node.is_map("add") and all(arg.is_total and arg.kind == "map" for arg in args):
         return build.total(node, rate)  # one sum in place of two
     if node.is_map("copy"):
-        return build.spread(args[0], node.memory)
+        return build.spread(args[0], node.ragged_axis)
     return build.with_args(node, args)
 
 

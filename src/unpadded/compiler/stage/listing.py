@@ -36,18 +36,18 @@ def _count(nodes: Iterable[Node]) -> str:
 
 def _describe(node: Node) -> str:
     if node.kind == "contract":
-        groups, m, k, n = node.attr
+        groups, m, k, n = node.contraction
         batch = f"{groups} of " if groups > 1 else ""
         if node.is_total:
             return f"matmul over tokens {batch}[{m}, {n}]"
         inputs = dict.fromkeys(
-            a.attr for a in ancestors(node.args) if a.kind == "input" and a.varies
+            a.name for a in ancestors(node.args) if a.kind == "input" and a.varies
         )
         named = [name for name in inputs if name.startswith(("xs", "state"))]
         source = f" from {' and '.join(named)}" if named else ""
         return f"matmul {batch}[{k}, {n}]{source}"
     if node.kind == "map":
-        return "sum over tokens" if node.is_total else str(node.attr)
+        return "sum over tokens" if node.is_total else node.op
     if node.kind == "reduce":
-        return str(node.attr[0])
-    return repr(node.attr) if node.kind == "opaque" else node.kind
+        return node.reduction.op
+    return node.function.name if node.kind == "opaque" else node.kind

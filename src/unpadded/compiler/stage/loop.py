@@ -50,8 +50,8 @@ class Loop:
         return ancestors([*self.next_states, *self.emitted, *self.stored, *self.sums])
 
     @cached
-    def memories(self) -> list[int]:
-        return sorted({node.memory for node in self.nodes} - {0})
+    def ragged_axes(self) -> list[int]:
+        return sorted({node.ragged_axis for node in self.nodes} - {0})
 
     @cached
     def totals(self) -> list[Node]:
@@ -119,6 +119,8 @@ class Loop:
 
 def widest_value(nodes: Iterable[Node]) -> int:
     """The size of the largest value that a token is bound to have in memory."""
-    products = (n for n in nodes if n.kind == "input" or (n.kind == "contract" and n.attr[2] > 1))
+    products = (
+        n for n in nodes if n.kind == "input" or (n.kind == "contract" and n.contraction.k > 1)
+    )
     sizes = (n.base.size for product in products for n in (product, *product.args) if n.varies)
     return max(sizes, default=0)

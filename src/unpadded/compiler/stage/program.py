@@ -88,7 +88,7 @@ class Program:
         emitted = {node: g for node, g in gradients.items() if node.rate is Rate.TOKEN}
         computed = set(ancestors([*carried.values(), *emitted.values()]))
         sums = {
-            node: build.spread(summed(gradient, node.rate, computed), node.memory)
+            node: build.spread(summed(gradient, node.rate, computed), node.ragged_axis)
             for node, gradient in gradients.items()
             if not node.varies
         }
@@ -116,4 +116,6 @@ def _check_opaque_work_leaves_the_loop(gradients: dict[Node, Node]) -> None:
     if stuck(gradients.values()):
         moved = (g if n.varies else summed(g, n.rate, ()) for n, g in gradients.items())
         if left := stuck(moved):
-            raise Refusal(f"needs {left[0].attr} for each token", "Compute that before the scan")
+            raise Refusal(
+                f"needs {left[0].function.name} for each token", "Compute that before the scan"
+            )

@@ -12,9 +12,9 @@ from unpadded.compiler.ir import Layout, Node, Rate, ancestors, build, users
 def simplify(node: Node) -> Node:
     """One step of `build.rewrite`."""
     if node.kind != "pool" and any(arg.is_spread for arg in node.args):
-        # What is the same at every position of a memory is computed once for them all.
+        # What is the same at every position of a ragged axis is computed once for them all.
         inner = build.with_args(node, [arg.args[0] if arg.is_spread else arg for arg in node.args])
-        return build.spread(simplify(inner), node.memory)
+        return build.spread(simplify(inner), node.ragged_axis)
     if node.kind == "contract" and node.args[0].kind == "concat":
         return _split_product(node)
     if node.is_map("add"):
@@ -24,14 +24,14 @@ def simplify(node: Node) -> Node:
 
 def _split_product(node: Node) -> Node:
     """`cat([x, h]) @ w` as `x @ w[:k] + h @ w[k:]`, so that the first product can be hoisted."""
-    (left, right), (groups, m, _, n) = node.args, node.attr
-    rates = {(part.rate, part.memory) for part in left.args}
-    if right.rate > Rate.WEIGHT or left.attr != groups * m or len(rates) == 1:
+    (left, right), (groups, m, _, n) = node.args, node.contraction
+    rates = {(part.rate, part.ragged_axis) for part in left.args}
+    if right.rate > Rate.WEIGHT or left.outer != groups * m or len(rates) == 1:
         return node
     terms, start = [], 0
-    for _, run in groupby(left.args, lambda part: (part.rate, part.memory)):
-        part = build.concat(list(run), left.attr)
-        width = part.size // left.attr
+    for _, run in groupby(left.args, lambda part: (part.rate, part.ragged_axis)):
+        part = build.concat(list(run), left.outer)
+        width = part.size // left.outer
         rows = build.columns(right, groups, start * n, (start + width) * n)
         terms.append(build.contract(part, rows, groups, m, width, n))
         start += width
@@ -43,9 +43,9 @@ def _add(a: Node, b: Node) -> Node:
     if a.is_zero or b.is_zero:
         return b if a.is_zero else a
     padded = [n for n in (a, b) if n.kind == "concat" and any(part.is_zero for part in n.args)]
-    if not padded or any(n.kind == "concat" and n.attr != padded[0].attr for n in (a, b)):
+    if not padded or any(n.kind == "concat" and n.outer != padded[0].outer for n in (a, b)):
         return build.apply("add", a, b)
-    outer = padded[0].attr
+    outer = padded[0].outer
     edges = sorted({edge for n in (a, b) if n.kind == "concat" for edge in build.part_edges(n)})
     parts = [
         _add(build.columns(a, outer, *span), build.columns(b, outer, *span))
@@ -64,15 +64,19 @@ def split_sliced_products(roots: Sequence[Node], keep: Collection[Node]) -> list
 
     products, fixed = set[Node](), {*keep, *roots}  # and sums of products
     for node in (node for node in used_by if node not in fixed):
-        if node.kind == "contract" and node.args[1].rate <= Rate.WEIGHT and node.attr[:2] == (1, 1):
+        if (
+            node.kind == "contract"
+            and node.args[1].rate <= Rate.WEIGHT
+            and node.contraction[:2] == (1, 1)
+        ):
             products.add(node)
         if node.is_map("add") and all(len(used_by[a]) == 1 and a in products for a in node.args):
             products.add(node)
 
     def is_only_sliced(node: Node) -> bool:
-        if not all(user.kind == "view" and user.attr.is_contiguous for user in used_by[node]):
+        if not all(user.kind == "view" and user.layout.is_contiguous for user in used_by[node]):
             return False
-        spans = sorted(user.attr.bounds for user in used_by[node])
+        spans = sorted(user.layout.bounds for user in used_by[node])
         return all(left[1] < right[0] for left, right in pairwise(spans))
 
     def sliced(root: Node, window: Layout) -> Node:
@@ -82,7 +86,7 @@ def split_sliced_products(roots: Sequence[Node], keep: Collection[Node]) -> list
             if node.kind == "map":
                 pending += reversed(node.args)
                 continue
-            (left, right), k = (done[arg] for arg in node.args), node.attr[2]
+            (left, right), k = (done[arg] for arg in node.args), node.contraction.k
             part = build.columns(right, k, window.offset, window.offset + window.size)
             terms.append(build.contract(left, part, 1, 1, k, window.size))
         return reduce(partial(build.apply, "add"), terms)
@@ -91,7 +95,7 @@ def split_sliced_products(roots: Sequence[Node], keep: Collection[Node]) -> list
     done: dict[Node, Node] = {}
     for node in used_by:
         if node.kind == "view" and node.args[0] in split:
-            done[node] = sliced(node.args[0], node.attr)
+            done[node] = sliced(node.args[0], node.layout)
         else:
             done[node] = build.with_args(node, [done[arg] for arg in node.args])
     return [done[root] for root in roots]

@@ -13,7 +13,7 @@ from unpadded.compiler.stage.min_cut import SINK, SOURCE, source_side
 _PER_BYTE_SAVED, _DIVISION, _TRANSCENDENTAL = 6, 4, 12
 # Saving something wider than any input, output or product would set the peak memory.
 _WIDE_PENALTY = 8
-_POSITIONS = 32  # a guess at the length of a memory
+_POSITIONS = 32  # a guess at the length of a ragged axis
 
 
 def choose_saved(outputs: Sequence[Node], gradients: Sequence[Node], widest: int) -> list[Node]:
@@ -24,7 +24,7 @@ def choose_saved(outputs: Sequence[Node], gradients: Sequence[Node], widest: int
     """
     forward = dict.fromkeys(node for node in ancestors(outputs) if node.varies)
     backward = ancestors(gradients, forward)
-    again = [*backward, *(node for node in forward if node.memory)]
+    again = [*backward, *(node for node in forward if node.ragged_axis)]
     compared = set(ancestors(node for node in again if node.is_map("eq", "ne")))
     edges: dict[tuple[Hashable, Hashable], float] = {}
     for node in (*gradients, *(arg for user in backward for arg in user.args)):
@@ -43,8 +43,8 @@ def choose_saved(outputs: Sequence[Node], gradients: Sequence[Node], widest: int
 
 
 def _cost_to_save(node: Node, is_compared: bool, widest: int) -> float:
-    """Nothing is saved for each position of a memory, so what is compared with it is not either."""
-    if node.memory or (node.kind == "pool" and node.attr != "sum" and is_compared):
+    """Nothing is saved along a ragged axis, so what is compared with it is not either."""
+    if node.ragged_axis or (node.kind == "pool" and node.op != "sum" and is_compared):
         return math.inf
     return _PER_BYTE_SAVED * node.nbytes * (_WIDE_PENALTY if node.size > widest else 1)
 
@@ -59,7 +59,7 @@ def _cost_to_recompute(node: Node, is_compared: bool) -> float:
     if node.domain:
         return _POSITIONS * node.size
     if node.kind == "contract":
-        return node.size if node.attr[2] == 1 else math.inf
+        return node.size if node.contraction.k == 1 else math.inf
     if node.kind in ("reduce", "scatter"):
         return math.inf if is_compared else 2 * node.args[0].size
     if node.is_map(*TRANSCENDENTAL):

@@ -10,7 +10,7 @@ from unpadded.backends.cpu.kernel.frame import Frame, Header, Progress, Status, 
 from unpadded.backends.cpu.kernel.nests import in_vectors
 from unpadded.backends.cpu.kernel.phases import emit_phase, starts_itself, total_buffer
 from unpadded.backends.cpu.kernel.weights import pack_weights
-from unpadded.backends.cpu.plan import STEP_ROWS, Plan
+from unpadded.backends.cpu.plan import STEP_ROWS, KernelPlan
 from unpadded.backends.cpu.plan.statements import Result
 from unpadded.backends.cpu.runtime.team import emit_members, run_team
 from unpadded.backends.cpu.target import Target
@@ -20,12 +20,12 @@ from unpadded.compiler.stage import Phase
 _SHARE = 2**14  # the elements of a total that one thread adds up at a time
 
 
-def emit_kernel(plan: Plan, target: Target) -> str:
+def emit_kernel(plan: KernelPlan, target: Target) -> str:
     return str(_Kernel(plan, target).module)
 
 
 class _Kernel:
-    def __init__(self, plan: Plan, target: Target) -> None:
+    def __init__(self, plan: KernelPlan, target: Target) -> None:
         self.plan, self.module = plan, Module(target)
         self.workspace = Workspace(plan, target)
         self.phases = {p: emit_phase(self.module, plan, self.workspace, p) for p in Phase}

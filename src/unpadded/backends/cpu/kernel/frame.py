@@ -6,7 +6,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from unpadded.backends.cpu.codegen import INT, POINTER, Function, Value
-from unpadded.backends.cpu.plan import STEP_ROWS, Plan, Weight
+from unpadded.backends.cpu.plan import STEP_ROWS, KernelPlan, Weight
 from unpadded.backends.cpu.plan.memory import CACHE_LINE, Index, Place, round_up
 from unpadded.backends.cpu.plan.statements import Result
 from unpadded.backends.cpu.runtime.gemm import panel_width
@@ -20,7 +20,7 @@ SLACK = 4 * CACHE_LINE  # after the last buffer, since `gemm` reads whole panels
 class Header(IntEnum):
     """The first fields of the frame, an array of int64.
 
-    The addresses of the tensors follow, then those of the memories' offsets, and then the offsets.
+    The addresses of the tensors follow, then those of the axes' offsets, and then the offsets.
     """
 
     RESUMING = 0
@@ -29,7 +29,7 @@ class Header(IntEnum):
     TEAM = 3
     SEQUENCES = 4
     TOKENS = 5
-    LONGEST_MEMORY = 6
+    LONGEST_AXIS = 6
     PARTS = 7
     TEAM_SIZE = 8  # how many threads share the columns of one part's products
     TILES = 9  # how many each part may work through before the kernel returns
@@ -56,9 +56,9 @@ class Progress(IntEnum):
 
 class Workspace:
     """The layout of a call's temporary memory: the schedule, packed weights, each part's scratch,
-    the states, and each part's buffers for the positions of a memory."""
+    the states, and each part's buffers for the positions of a ragged axis."""
 
-    def __init__(self, plan: Plan, target: Target) -> None:
+    def __init__(self, plan: KernelPlan, target: Target) -> None:
         self.packed: dict[Weight, int] = {}
         self.weight_bytes = 0
         for weight in plan.weights:
@@ -74,14 +74,14 @@ class Workspace:
             self.starts[index] = self.part_bytes
             self.part_bytes += round_up(rows * row_bytes["scratch", index], CACHE_LINE) + SLACK
         self.state_bytes = row_bytes["states", "sequence"]
-        # For each position of the longest memory: a part's buffers for one row, then for a step.
+        # For each position of the longest axis: a part's buffers for one row, then for a step.
         self.position_starts = {"none": 0, "step": row_bytes["positions", "none"]}
         self.position_bytes = (
             self.position_starts["step"] + STEP_ROWS * row_bytes["positions", "step"]
         )
 
-    def nbytes(self, sequences: int, tokens: int, longest_memory: int, parts: int) -> int:
-        part_bytes = self.part_bytes + longest_memory * self.position_bytes + SLACK
+    def nbytes(self, sequences: int, tokens: int, longest_axis: int, parts: int) -> int:
+        part_bytes = self.part_bytes + longest_axis * self.position_bytes + SLACK
         rest = self.weight_bytes + parts * part_bytes + sequences * self.state_bytes
         return Tables.nbytes(parts, tokens, sequences) + rest
 
@@ -92,7 +92,7 @@ def packed_bytes(weight: Weight, target: Target) -> int:
     return k * round_up(n, panel_width(target, itemsize)) * itemsize
 
 
-class Rows(NamedTuple):
+class Slots(NamedTuple):
     """The slots that a phase is run on, and the first slot of their tile."""
 
     start: Value
@@ -103,13 +103,13 @@ class Rows(NamedTuple):
 class Frame:
     """The frame, from inside one function of a kernel. It must be made at the function's start."""
 
-    def __init__(self, f: Function, address: Value, plan: Plan, workspace: Workspace) -> None:
+    def __init__(self, f: Function, address: Value, plan: KernelPlan, workspace: Workspace) -> None:
         self.f, self.address, self.plan, self.workspace = f, address, plan, workspace
         self.sequences, self.tokens, self.parts = (
             address[field] for field in (Header.SEQUENCES, Header.TOKENS, Header.PARTS)
         )
-        self.longest_memory = address[Header.LONGEST_MEMORY]
-        count = len(plan.memory.tensors) + len(plan.loop.memories)
+        self.longest_axis = address[Header.LONGEST_AXIS]
+        count = len(plan.memory.tensors) + len(plan.loop.ragged_axes)
         self._arrays = [self._pointer(len(Header) + at) for at in range(count)]
         self._saved, start = self._pointer(Header.SAVED), self._pointer(Header.WORKSPACE)
         self.tables = Tables.at(start, self.parts, self.tokens)
@@ -121,12 +121,12 @@ class Frame:
     def tensor(self, array: Node | Result) -> Value:
         return self._arrays[self.plan.memory.tensors.index(array)]
 
-    def offsets(self, memory: int = 0) -> Value:
-        """Those of the tokens, or of a memory's positions."""
-        if not memory:
+    def offsets(self, axis: int = 0) -> Value:
+        """Those of the tokens, or of a ragged axis's positions."""
+        if not axis:
             return self.address + 8 * (len(Header) + len(self._arrays))
-        memories = self.plan.loop.memories
-        return self._arrays[memories.index(memory) - len(memories)]
+        ragged_axes = self.plan.loop.ragged_axes
+        return self._arrays[ragged_axes.index(axis) - len(ragged_axes)]
 
     def packed(self, weight: Weight) -> Value:
         return self._memory + self.workspace.packed[weight]
@@ -146,7 +146,7 @@ class Frame:
         if place.region == "positions":
             origin = self.scratch(self.parts) + self.sequences * workspace.state_bytes
             start = part * workspace.position_bytes + workspace.position_starts[place.keyed_by]
-            return origin + part * SLACK + self.longest_memory * (start + rows * place.start)
+            return origin + part * SLACK + self.longest_axis * (start + rows * place.start)
         return self.scratch(part) + (workspace.starts[place.keyed_by] + rows * place.start)
 
 

@@ -140,7 +140,7 @@ class _Nest:
     ) -> Value:
         node, op = statement.node, statement.op
         if op == "gather":
-            rows = self._indexed(statement, statement.reads[0], node.attr, index, lanes)
+            rows = self._indexed(statement, statement.reads[0], node.inner, index, lanes)
             type = TYPES[node.dtype].times(lanes // len(rows))
             return self.f.vector([address.load(type) for address in rows])
         reads = statement.reads[:1] if op == "scatter" else statement.reads
@@ -151,7 +151,7 @@ class _Nest:
             return cast(args[0], TYPES[node.dtype])
         if op == "check_index":
             is_bad = (args[0] < 0) | (args[0] >= args[1])
-            args[0] = self._report(Status.BAD_INDEX, is_bad, args[0], 0, node.args[1].attr)
+            args[0] = self._report(Status.BAD_INDEX, is_bad, args[0], 0, int(node.args[1].number))
             return args[0]
         if op in ("div", "fmod") and not node.dtype.is_floating_point:
             args[1] = self._report(Status.DIVIDED_BY_ZERO, args[1].eq(0), args[1], 1)
@@ -185,7 +185,7 @@ class _Nest:
         assert isinstance(node, Node)
         type = TYPES[node.dtype]
         if node.kind == "constant":
-            return self.f.constant(node.attr, type.times(lanes))
+            return self.f.constant(node.number, type.times(lanes))
         address, stride = self._address(access, node.dtype, index), self.strides[access][self.axis]
         if stride == 0:
             return address.load(type).splat(lanes)
@@ -224,7 +224,7 @@ class _Nest:
         ]
 
     def _scatter(self, statement: Statement, value: Value, index: Value | int) -> None:
-        inner, lanes = statement.node.attr[1], value.type.lanes
+        inner, lanes = statement.node.scatter.inner, value.type.lanes
         rows = self._indexed(statement, statement.write, inner, index, lanes)
         for at, address in enumerate(rows):  # one by one, since two lanes may have the same index
             self._store(statement, address, 1, value if len(rows) == 1 else value.lane(at))

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from unpadded.backends.cpu.codegen import TYPES, Function, Module, Value
-from unpadded.backends.cpu.kernel.frame import PHASE_PARAMETERS, Frame, Header, Rows, Workspace
+from unpadded.backends.cpu.kernel.frame import PHASE_PARAMETERS, Frame, Header, Slots, Workspace
 from unpadded.backends.cpu.kernel.nests import Locate, emit_nest, start_reductions
 from unpadded.backends.cpu.kernel.weights import Panels, emit_for_each_form
-from unpadded.backends.cpu.plan import Plan, weight_of
+from unpadded.backends.cpu.plan import KernelPlan, weight_of
 from unpadded.backends.cpu.plan.fusion import Pass, Task
 from unpadded.backends.cpu.plan.memory import Index
 from unpadded.backends.cpu.plan.statements import Access, Result, Statement
@@ -23,7 +23,9 @@ _TASKS_IN_A_FUNCTION = 12  # LLVM's time grows faster than the size of a functio
 _Picks = dict[Index, Value | int]  # a token's row in each kind of buffer
 
 
-def emit_phase(module: Module, plan: Plan, workspace: Workspace, phase: Phase) -> list[Function]:
+def emit_phase(
+    module: Module, plan: KernelPlan, workspace: Workspace, phase: Phase
+) -> list[Function]:
     """The functions that make up a phase, to be called in turn."""
     tasks, functions = plan.tasks[phase], []
     for first in range(0, len(tasks), _TASKS_IN_A_FUNCTION):
@@ -33,9 +35,9 @@ def emit_phase(module: Module, plan: Plan, workspace: Workspace, phase: Phase) -
     return functions
 
 
-def _emit_tasks(f: Function, plan: Plan, workspace: Workspace, tasks: Sequence[Task]) -> None:
+def _emit_tasks(f: Function, plan: KernelPlan, workspace: Workspace, tasks: Sequence[Task]) -> None:
     address, part, *slots, step = f.args
-    emitter = _Phase(Frame(f, address, plan, workspace), part, Rows(*slots), step)
+    emitter = _Phase(Frame(f, address, plan, workspace), part, Slots(*slots), step)
     for task in tasks:
         if not isinstance(task, Statement):
             emitter.passes(task)
@@ -65,7 +67,7 @@ class _Axis(NamedTuple):
 
 
 class _Phase:
-    def __init__(self, frame: Frame, part: Value, rows: Rows, step: Value) -> None:
+    def __init__(self, frame: Frame, part: Value, rows: Slots, step: Value) -> None:
         self.f, self.frame, self.plan = frame.f, frame, frame.plan
         self.part, self.rows, self.step = part, rows, step
 
@@ -73,10 +75,10 @@ class _Phase:
         f, progress = self.f, self.frame.scratch(self.part)
         with f.loop(self.rows.stop, start=self.rows.start) as slot:
             picks = self._picks(slot)
-            for memory, nests in passes:
+            for axis, nests in passes:
                 for nest in nests:
                     start_reductions(f, nest, self._locator(picks), ["pool"])
-                first, length = self._span(memory, picks) if memory else (0, 1)
+                first, length = self._span(axis, picks) if axis else (0, 1)
                 with f.loop(length) as position:
                     for nest in nests:
                         emit_nest(f, nest, self._locator(picks, first, position), progress)
@@ -92,9 +94,9 @@ class _Phase:
             "none": 0,
         }
 
-    def _span(self, memory: int, picks: _Picks) -> tuple[Value, Value]:
-        """Where a sequence's positions start in the whole memory, and how many it has."""
-        offsets = self.frame.offsets(memory)
+    def _span(self, axis: int, picks: _Picks) -> tuple[Value, Value]:
+        """Where a sequence's positions start in the whole ragged axis, and how many it has."""
+        offsets = self.frame.offsets(axis)
         first = offsets[picks["sequence"]]
         return first, offsets[picks["sequence"] + 1] - first
 
@@ -109,21 +111,21 @@ class _Phase:
             if (place := plan.memory.places.get(array)) is None:
                 return None
             row = picks[place.keyed_by]
-            if place.memory:
-                row = position + (first if place.region == "tensor" else row * frame.longest_memory)
+            if place.ragged_axis:
+                row = position + (first if place.region == "tensor" else row * frame.longest_axis)
             return frame.buffer(place, self.part) + row * place.pitch
 
         return locate
 
     @contextmanager
-    def _runs_of_rows(self, memory: int) -> Iterator[tuple[Locate, Value]]:
+    def _runs_of_rows(self, axis: int) -> Iterator[tuple[Locate, Value]]:
         """The first row and the length of each run of rows that lie a fixed distance apart."""
-        if not memory:
+        if not axis:
             yield self._locator(self._picks(self.rows.start)), self.rows.stop - self.rows.start
             return
         with self.f.loop(self.rows.stop, start=self.rows.start) as slot:
             picks = self._picks(slot)
-            first, length = self._span(memory, picks)
+            first, length = self._span(axis, picks)
             with self.f.when(length > 0):
                 yield self._locator(picks, first), length
 
@@ -141,7 +143,7 @@ class _Phase:
     def product(self, statement: Statement) -> None:
         """`[rows, groups, m, k] @ [groups, k, n]`. Either the rows or `m` are the matrix's rows."""
         f, node = self.f, statement.node
-        groups, m, k, n = node.attr
+        groups, m, k, n = node.contraction
         with self._runs_of_rows(node.domain) as (row, rows):
             a, a_pitch, (a_group, a_m, a_k) = self._matrices(
                 statement.reads[0], (groups, m, k), row
@@ -179,7 +181,7 @@ class _Phase:
     def total_product(self, statement: Statement) -> None:
         """`[groups, m, k] @ [groups, k, n]`, summed over the rows. They or `k` are the terms."""
         f, node = self.f, statement.node
-        (groups, m, k, n), itemsize = node.attr, node.dtype.itemsize
+        (groups, m, k, n), itemsize = node.contraction, node.dtype.itemsize
         with self._runs_of_rows(node.domain) as (row, rows):
             a, a_pitch, (a_group, a_m, a_k) = self._matrices(
                 statement.reads[0], (groups, m, k), row

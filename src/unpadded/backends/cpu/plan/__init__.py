@@ -32,14 +32,14 @@ def phases(loop: Loop) -> dict[Node, Phase]:
 
 
 def weight_of(product: Node) -> Weight:
-    (groups, _, k, n), right = product.attr, product.args[1]
+    (groups, _, k, n), right = product.contraction, product.args[1]
     source, layout = right.window
     if layout.strides_over((groups, k, n)) is None:
         source, layout = right, Layout.of([right.size])
     return Weight(source, layout.strides_over((groups, k, n)) or (), layout.offset, (groups, k, n))
 
 
-class Plan:
+class KernelPlan:
     """A thread works through its steps a *tile* at a time: the phase before the loop for the whole
     tile, then each step, then the phase after. What passes between them stays in the cache."""
 
@@ -68,16 +68,16 @@ class Plan:
     def _for_each_thread(self, node: Node) -> Place:
         return self.memory.allocate("scratch", "none", round_up(node.nbytes, CACHE_LINE))
 
-    def cost(self, memory: int = 0) -> int:
-        """The rough time of one token, or of each position of a memory, in multiply-adds."""
-        return sum(_cost(s) for s in self.statements if s.domain == memory)
+    def cost(self, axis: int = 0) -> int:
+        """The rough time of one token, or of each position of a ragged axis, in multiply-adds."""
+        return sum(_cost(s) for s in self.statements if s.domain == axis)
 
 
 def _rows_of_weights(products: list[Node]) -> dict[Weight, int | None]:
     """How many rows each weight multiplies for a token, if they are contiguous and countable."""
     found: dict[Weight, int | None] = {}
     for product in products:
-        weight, (groups, m, k, _) = weight_of(product), product.attr
+        weight, (groups, m, k, _) = weight_of(product), product.contraction
         strides = product.args[0].window[1].strides_over((groups, m, k))
         rows = found.get(weight, 0)
         is_plain = strides and strides[2] == 1 and not product.domain
@@ -87,5 +87,5 @@ def _rows_of_weights(products: list[Node]) -> dict[Weight, int | None]:
 
 def _cost(statement: Statement) -> int:
     if statement.is_product:
-        return int(statement.node.size * statement.node.attr[2])
+        return int(statement.node.size * statement.node.contraction.k)
     return statement.write.layout.size * (24 if statement.op in TRANSCENDENTAL else 2)

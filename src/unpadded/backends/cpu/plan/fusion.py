@@ -22,9 +22,9 @@ class Nest:
 
 
 class Pass(NamedTuple):
-    """Nests that run once for a row, or with a `memory`, all at one position after another."""
+    """Nests that run once for a row, or with a `ragged_axis`, all at one position after another."""
 
-    memory: int
+    ragged_axis: int
     nests: list[Nest]
 
 
@@ -117,14 +117,14 @@ def _nests(statements: list[Statement], needs: _Needs, needed_by: _Needs) -> lis
 
 
 def _passes(nests: list[Nest], needs: _Needs) -> list[Pass]:
-    """A pass over a memory ends where a nest needs what the pass is still pooling."""
+    """A pass over a ragged axis ends where a nest needs what the pass is still pooling."""
     passes: list[Pass] = []
     pooling: set[Statement] = set()
     for nest in nests:
-        memory = nest.statements[0].domain
+        axis = nest.statements[0].domain
         needed = (other for statement in nest.statements for other, _ in needs[statement])
-        if not passes or passes[-1].memory != memory or not pooling.isdisjoint(needed):
-            passes.append(Pass(memory, []))
+        if not passes or passes[-1].ragged_axis != axis or not pooling.isdisjoint(needed):
+            passes.append(Pass(axis, []))
             pooling.clear()
         passes[-1].nests.append(nest)
         pooling.update(statement for statement in nest.statements if statement.node.kind == "pool")

@@ -24,14 +24,14 @@ class Place(NamedTuple):
     In the region "tensor", `start` is a position in `Memory.tensors`. In the others it is the sum
     of the pitches of the buffers before it that have the same index.
 
-    With a `memory`, a row of the index is itself a run of rows, one for each position.
+    With a `ragged_axis`, a row of the index is itself a run of rows, one for each position.
     """
 
     region: Region
     start: int
     keyed_by: Index
     pitch: int
-    memory: int = 0
+    ragged_axis: int = 0
 
 
 def pitch_of(node: Node) -> int:
@@ -83,9 +83,9 @@ class Memory:
                 continue
             if array.kind == "input" or not array.varies:
                 self._pass_in(array, _INDEX_OF_RATE[array.rate], array)
-            elif array.memory and len({site[:3] for site in seen}) > 1:
+            elif array.ragged_axis and len({site[:3] for site in seen}) > 1:
                 place = self.allocate("positions", _lifetime(seen), pitch_of(array))
-                self.places[array] = place._replace(memory=array.memory)
+                self.places[array] = place._replace(ragged_axis=array.ragged_axis)
             elif len(seen) > 1 or array.kind not in ("map", "gather"):
                 self.places[array] = self.allocate("scratch", _lifetime(seen), pitch_of(array))
 
@@ -102,7 +102,7 @@ class Memory:
 
     def _pass_in(self, array: Node | Result, index: Index, node: Node) -> None:
         self.places[array] = Place(
-            "tensor", self.position_of(array), index, node.nbytes, node.memory
+            "tensor", self.position_of(array), index, node.nbytes, node.ragged_axis
         )
 
 

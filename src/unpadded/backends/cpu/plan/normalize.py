@@ -37,7 +37,7 @@ def normalize(loop: Loop) -> Loop:
         if not any(arg.varies for arg in (node, *node.args)):
             return node
         if node.kind == "view" and node.args[0].kind == "view":
-            return build.view(_copy(node.args[0]), node.attr)
+            return build.view(_copy(node.args[0]), node.layout)
         if node.kind == "contract":
             return product(node)
         if node.kind == "scatter" and node.is_total and node.size <= _SMALL_TABLE:
@@ -45,7 +45,7 @@ def normalize(loop: Loop) -> Loop:
         return _fit_arguments(node)
 
     def product(node: Node) -> Node:
-        (left, right), (groups, m, k, n) = node.args, node.attr
+        (left, right), (groups, m, k, n) = node.args, node.contraction
         if node.is_total and min(m, n) == 1:
             return _fit_arguments(build.total(elementwise(node), node.rate))
         if node.is_total and n < min(m, _NARROW_TOTAL):
@@ -62,7 +62,7 @@ def normalize(loop: Loop) -> Loop:
         return elementwise(node)
 
     def elementwise(node: Node) -> Node:
-        (left, right), (groups, m, k, n) = node.args, node.attr
+        (left, right), (groups, m, k, n) = node.args, node.contraction
         left = build.view(left, Layout.of([groups * m, k, n], [k, 1, 0]))
         right = build.view(right, Layout.of([groups, m, k * n], [k * n, 0, 1]))
         terms = _fit_arguments(build.apply("mul", settled(left), settled(right)))
@@ -83,7 +83,7 @@ def normalize(loop: Loop) -> Loop:
 
 def _summed_in_float64(table: Node) -> Node:
     """A row of a table may be added to by every token, which float32 has too few digits for."""
-    (values, index), inner = table.args, table.attr[1]
+    (values, index), inner = table.args, table.scatter.inner
     values = _fit_arguments(build.cast(values, torch.float64))
     wide = build.scatter("sum", values, index, table.size // inner, inner)
     return build.cast(_fit_arguments(build.total(wide, table.rate)), table.dtype)
@@ -101,12 +101,12 @@ def _fit_arguments(node: Node) -> Node:
         return build.with_args(node, [source if is_in_memory else _copy(source), index])
     if node.kind == "scatter":
         values, index = node.args
-        return build.with_args(node, [_fitted(values, (index.size, node.attr[1])), index])
+        return build.with_args(node, [_fitted(values, (index.size, node.scatter.inner)), index])
     if node.kind == "reduce":
-        return build.with_args(node, [_fitted(node.args[0], node.attr[1:])])
+        return build.with_args(node, [_fitted(node.args[0], node.reduction[1:])])
     if node.kind == "concat":
         return build.with_args(
-            node, [_fitted(p, (node.attr, p.size // node.attr)) for p in node.args]
+            node, [_fitted(p, (node.outer, p.size // node.outer)) for p in node.args]
         )
     if node.kind == "map":
         shape: tuple[int, ...] = (node.size,)

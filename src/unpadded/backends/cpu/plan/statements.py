@@ -45,7 +45,7 @@ class Statement:
 
     @property
     def domain(self) -> int:
-        """The memory at each of whose positions this runs, or 0."""
+        """The ragged axis at each of whose positions this runs, or 0."""
         return self.node.domain if self.write.array is self.node else 0
 
     @property
@@ -80,27 +80,27 @@ def _statements_of(node: Node, phase: Phase) -> Iterator[Statement]:
     reads = [_read(arg) for arg in node.args]
     match node.kind:
         case "map" | "contract":
-            op = node.attr if node.kind == "map" else "contract"
+            op = node.op if node.kind == "map" else "contract"
             yield Statement(
                 node, phase, op, reads, _whole(node, node), "sum" if node.is_total else None
             )
         case "reduce":
-            reduction, outer, n, inner = node.attr
+            reduction, outer, n, inner = node.reduction
             write = Access(node, Layout.of([outer, n, inner], [inner, 0, 1]))
             yield Statement(node, phase, "copy", reads, write, reduction)
         case "pool":
-            yield Statement(node, phase, "copy", reads, _whole(node, node), node.attr)
+            yield Statement(node, phase, "copy", reads, _whole(node, node), node.op)
         case "concat":
-            outer, edges = node.attr, build.part_edges(node)
+            outer, edges = node.outer, build.part_edges(node)
             for read, start, stop in zip(reads, edges, edges[1:], strict=False):
                 write = Access(node, Layout.of([outer, stop - start], [edges[-1], 1], start))
                 yield Statement(node, phase, "copy", [read], write)
         case "gather":
-            index, within_row = _indexed(node.args[1], node.attr)
+            index, within_row = _indexed(node.args[1], node.inner)
             reads = [Access(node.args[0], within_row), index]
             yield Statement(node, phase, "gather", reads, _whole(node, node))
         case "scatter":
-            reduction, inner = node.attr
+            reduction, inner = node.scatter
             index, within_row = _indexed(node.args[1], inner)
             write = Access(node, within_row)
             yield Statement(node, phase, "scatter", [reads[0], index], write, reduction)

@@ -18,7 +18,7 @@ from unpadded.compiler.ir.layout import row_major
 from unpadded.compiler.refusal import Refusal
 
 
-class Memory:
+class Storages:
     def __init__(self) -> None:
         self._contents: dict[UntypedStorage, Node] = {}
 
