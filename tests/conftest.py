@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from unpadded.steps import variants
+
 
 def pytest_configure(config):
     # A fallback gives the right answer, so a test of compiled code would pass without running any.
@@ -20,3 +22,13 @@ def private_environment(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def fixed_seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def compiles(monkeypatch):
+    """A note for each attempt to compile."""
+    notes, original = [], variants.compile_executable
+    monkeypatch.setattr(
+        variants, "compile_executable", lambda *args: notes.append(None) or original(*args)
+    )
+    return notes

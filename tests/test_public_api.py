@@ -12,6 +12,7 @@ import unpadded as up
 API = {
     "up": [
         "CompileError",
+        "CompiledStep",
         "FallbackWarning",
         "PackedSequence",
         "Ragged(values, offsets)",
@@ -21,6 +22,7 @@ API = {
             "length_penalty=0.0)"
         ),
         "check(step, xs, init, *, static=None, backend='auto', tolerance=None, **options)",
+        "compile(step, x, state, static=None, *, backend='auto', precision='float32')",
         "data",
         (
             "explain(step, xs, init, *, static=None, reverse=False, level=-1, checkpoint=None, "
@@ -121,6 +123,8 @@ API = {
     ],
 }
 METHODS = {
+    "CompiledStep.__call__": "(x, state, static=None)",
+    "CompiledStep.source": "()",
     "nn.RNN.forward": "(input, hx=None, *, lengths=None)",
     "nn.LSTM.forward": "(input, hx=None, *, lengths=None)",
     "nn.GRU.forward": "(input, hx=None, *, lengths=None)",
@@ -135,6 +139,7 @@ EXCEPTIONS = {
     "RecompileWarning": UserWarning,
 }
 TORCHS_LAYERS = ("RNN", "LSTM", "GRU")
+UNLISTED_CONSTRUCTORS = (*TORCHS_LAYERS, "CompiledStep")
 
 OWNERS = {"up": up, "Ragged": up.Ragged, "nn": up.nn, "data": up.data}
 EMPTY = inspect.Parameter.empty
@@ -143,7 +148,7 @@ EMPTY = inspect.Parameter.empty
 def spell(name, value):
     """A name, and for a function or class of ours, its parameters without their annotations."""
     is_ours = getattr(value, "__module__", "").startswith("unpadded")
-    if not (is_ours and callable(value)) or name in EXCEPTIONS or name in TORCHS_LAYERS:
+    if not (is_ours and callable(value)) or name in EXCEPTIONS or name in UNLISTED_CONSTRUCTORS:
         return name
     parameters = [p.replace(annotation=EMPTY) for p in inspect.signature(value).parameters.values()]
     return f"{name}{inspect.Signature([p for p in parameters if p.name != 'self'])}"

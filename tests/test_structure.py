@@ -9,14 +9,15 @@ import pytest
 
 SOURCE = Path(__file__).parents[1] / "src"
 BASE = {"errors", "_arguments", "_cached", "_torch", "_tree"}
-CORE = {"ragged", "recurrence"}
+CORE = {"ragged", "steps", "recurrence"}
 # What each part of the package may import, besides itself and `BASE`.
 MAY_IMPORT = {
     **{part: set() for part in BASE},
     "ragged": set(),
     "compiler": set(),
     "backends": {"compiler"},
-    "recurrence": {"ragged", "compiler", "backends"},
+    "steps": {"ragged", "compiler", "backends"},
+    "recurrence": {"ragged", "compiler", "backends", "steps"},
     "nn": CORE,
     "data": CORE,
     "fluid": CORE,

@@ -13,18 +13,21 @@ from unpadded.ragged.rnn_utils import (
     unpack_sequence,
     unpad_sequence,
 )
-from unpadded.recurrence import beam_search, check, explain, generate, scan
+from unpadded.recurrence import beam_search, check, compile, explain, generate, scan
+from unpadded.steps.compiled import CompiledStep
 
 __version__ = "0.1.0"
 
 __all__ = [
     "CompileError",
+    "CompiledStep",
     "FallbackWarning",
     "PackedSequence",
     "Ragged",
     "RecompileWarning",
     "beam_search",
     "check",
+    "compile",
     "data",
     "explain",
     "generate",

@@ -14,6 +14,7 @@ from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import Tensor, nn
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd.function import _SingleLevelFunction
 from torch.nn.utils import parametrize
 from torch.utils._device import DeviceContext
@@ -25,9 +26,11 @@ __all__ = ["register_pytree_node"]
 Op: TypeAlias = "torch._ops.OpOverload[..., Any]"
 
 without_function_modes = torch._C.DisableTorchFunction
+without_transforms = temporarily_clear_interpreter_stack
 MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-GLOBAL_MODULE_HOOKS = [getattr(torch.nn.modules.module, f"_global{name}") for name in MODULE_HOOKS]
+MODULE_FIELDS = vars(nn.Module()).keys() - {"training"}
+GLOBAL_HOOKS = [getattr(torch.nn.modules.module, f"_global{name}") for name in MODULE_HOOKS]
 
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_functional = torch._is_functional_tensor
@@ -55,15 +58,24 @@ def is_autocasting(device: torch.device) -> bool:
     return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
 
 
+@functools.cache
 def op_name(op: Op) -> str:
     """`add` for `aten.add.Tensor`. An op from outside ATen keeps its namespace."""
     return op._schema.name.removeprefix("aten::")
 
 
+@functools.cache
 def written_arguments(op: Op) -> list[tuple[int, str]]:
-    """The position and name of each argument that `op` changes in place."""
-    arguments = enumerate(op._schema.arguments)
+    """The position and name of each argument whose values `op` changes in place."""
+    arguments = enumerate(() if torch.Tag.inplace_view in op.tags else op._schema.arguments)
     return [(at, a.name) for at, a in arguments if a.alias_info and a.alias_info.is_write]
+
+
+@functools.cache
+def defaults_of(op: Op) -> list[Any]:
+    """Those of the positional arguments, up to the last float. A mode is not given a default."""
+    defaults = [a.default_value for a in op._schema.arguments if not a.kwarg_only]
+    return defaults[: max((at + 1 for at, x in enumerate(defaults) if type(x) is float), default=0)]
 
 
 def torch_decomposition(op: Op) -> Callable[..., Any] | None:
@@ -114,9 +126,21 @@ def overrides_ops(cls: type[Tensor]) -> bool:
     return (cls.__torch_function__, cls.__torch_dispatch__) != off
 
 
+def with_same_data(tensor: Tensor) -> Tensor:
+    """Another object of the same class, with no history."""
+    with torch.inference_mode(tensor.is_inference()):
+        return Tensor._make_subclass(type(tensor), tensor.detach(), tensor.requires_grad)
+
+
+def has_cached_parametrizations(module: Any) -> bool:
+    """torch finds them by the module's `id`."""
+    is_module = issubclass(type(module), nn.Module)
+    return bool(parametrize._cache_enabled) and is_module and parametrize.is_parametrized(module)
+
+
 def cached_parametrizations(module: nn.Module) -> dict[str, Tensor]:
     """The weights that `module` keeps for as long as a `parametrize.cached()` block lasts."""
-    if not (parametrize._cache_enabled and parametrize.is_parametrized(module)):
+    if not has_cached_parametrizations(module):
         return {}
     names: Any = module.parametrizations
     return {name: getattr(module, name) for name in names}

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 MAX_DEPTH = 64
@@ -22,7 +23,9 @@ class Tree(NamedTuple):
 
     def build(self, leaves: Sequence[Any]) -> Any:
         """This structure around other leaves."""
-        return leaves[0] if self is _LEAF else self._build(iter(leaves))
+        if self is _LEAF:
+            return leaves[0]
+        return tuple(leaves) if self is _TUPLES.get(len(leaves)) else self._build(iter(leaves))
 
     def _build(self, leaves: Iterator[Any]) -> Any:
         container: Any = self.container
@@ -41,11 +44,11 @@ class Tree(NamedTuple):
 
     def leaves_of(self, value: Any, name: str) -> list[Any]:
         """The leaves of `value` in this tree's order. Dicts match by key; lists match tuples."""
-        found = flatten(value)[1]
-        if self is _LEAF and found is _LEAF:
+        actual = flatten(value)[1]
+        if self is _LEAF and actual is _LEAF:
             return [value]
-        if self._outline() != found._outline():
-            raise ValueError(f"{name} should be {self._describe()}, but is {found._describe()}.")
+        if self._outline() != actual._outline():
+            raise ValueError(f"{name} should be {self._describe()}, but is {actual._describe()}.")
         return [
             leaf
             for key, child in zip(self.keys, self.children, strict=True)
@@ -84,9 +87,19 @@ class Tree(NamedTuple):
 
 _LEAF = Tree(None)
 _NONE = Tree(type(None))
+# Nearly every state is a leaf or one of these, which are quicker to find than to build.
+_TUPLES = {n: Tree(tuple, tuple(range(n)), (_LEAF,) * n) for n in range(1, 5)}
+_CONTAINERS = (tuple, list, dict, type(None))
 
 
 def flatten(value: Any) -> tuple[list[Any], Tree]:
+    if not isinstance(value, _CONTAINERS):
+        return [value], _LEAF
+    if value is None:
+        return [], _NONE
+    is_short = type(value) is tuple and len(value) in _TUPLES
+    if is_short and not any(map(isinstance, value, repeat(_CONTAINERS))):
+        return list(value), _TUPLES[len(value)]
     leaves: list[Any] = []
     return leaves, _flatten(value, leaves, 0)
 

@@ -21,8 +21,7 @@ from unpadded.backends.cpu.runtime.dots import emit_dots
 from unpadded.backends.cpu.runtime.gemm import emit_gemm
 from unpadded.backends.cpu.runtime.pack import emit_pack
 from unpadded.backends.cpu.target import Target, host
-from unpadded.recurrence import cache as plans
-from unpadded.recurrence import shortcut
+from unpadded.steps import cache
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 TARGETS = {
@@ -63,8 +62,7 @@ def generate_for(monkeypatch, name):
 
 
 def forget_plans(monkeypatch):
-    monkeypatch.setattr(plans, "_steps", {})
-    monkeypatch.setattr(shortcut, "_routes", {})
+    monkeypatch.setattr(cache, "_entries", {})
 
 
 def c_function(library, name, arguments):

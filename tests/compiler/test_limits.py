@@ -6,7 +6,7 @@ import torch
 import unpadded as up
 from reference import assert_matches_reference, ragged, randn
 from unpadded.compiler.ir import Rate, build
-from unpadded.compiler.record import recorder
+from unpadded.compiler.record import observer
 from unpadded.compiler.stage.linear import summed
 
 LENGTHS = (2, 1)
@@ -44,7 +44,7 @@ def test_sum_moves_through_a_chain_deeper_than_pythons_stack():
 
 
 def test_recording_stops_at_the_limit_on_ops(monkeypatch):
-    monkeypatch.setattr(recorder, "MAX_OPS", 100)
+    monkeypatch.setattr(observer, "MAX_OPS", 100)
     finished = []
 
     def step(x, h):

@@ -16,7 +16,7 @@ from torch import nn
 
 import unpadded as up
 from reference import COMPILED, LENGTHS, assert_matches_reference, ragged, randn
-from unpadded.recurrence import bridge
+from unpadded.steps import compiled
 
 BATCH = len(LENGTHS)
 eager = partial(up.scan, backend="eager")
@@ -237,7 +237,7 @@ def test_infinite_results_of_a_good_matrix_do_not_run_the_step_again(monkeypatch
     def step(x, h):
         return torch.linalg.inv(x).log(), h
 
-    monkeypatch.delattr(bridge, "for_its_errors")
+    monkeypatch.delattr(compiled, "run_eagerly")
     ys, _ = up.scan(step, torch.ones(2, 3, 1, 1) * torch.inf, None, backend="native")
     assert ys.isneginf().all()
 
@@ -270,15 +270,15 @@ def test_an_ill_conditioned_solve_is_not_taken_for_a_use_of_the_rows():
     assert up.explain(step, torch.randn(8, 2, 4), None).backend == "native"
 
 
-def test_large_rows_are_not_tried_in_large_batches():
-    table, seen = torch.randn(600, 1000), set()
+def test_large_rows_are_not_tried_in_large_batches(capsys):
+    table = torch.randn(600, 1000)
 
     def step(x, h):
-        seen.add(len(x))
+        print(len(x))
         return table.repeat(len(x), 1, 1)[torch.arange(len(x)), x], h
 
     up.scan(step, torch.tensor([[1], [2]]), None, backend="torch")
-    assert max(seen) == 4
+    assert max(map(int, capsys.readouterr().out.split())) == 4
 
 
 def test_eager_step_sees_the_running_sequences_longest_first():
@@ -382,3 +382,76 @@ def test_branch_on_pythons_random_numbers_is_refused_however_rarely_it_is_taken(
 
     with pytest.raises(up.CompileError, match="random numbers"):
         up.scan(step, ragged(3), randn(BATCH, 3), backend="native")
+
+
+def jittered_cholesky(x, weight):
+    try:
+        return torch.linalg.cholesky(x.diag_embed()).sum(1)
+    except torch.linalg.LinAlgError:
+        return torch.linalg.cholesky((x.abs() + 1).diag_embed()).sum(1)
+
+
+def is_positive(x, weight):
+    try:
+        torch.linalg.cholesky(x.diag_embed())
+    except RuntimeError:
+        return -x
+    return x
+
+
+def inverse_of_a_weight(x, weight):
+    try:
+        return x @ torch.linalg.inv(weight.diag())
+    except torch.linalg.LinAlgError:
+        return 2 * x
+
+
+def look_up(x, weight):
+    try:
+        return weight[(3 - 3 * x).long()]
+    except IndexError:
+        return x
+
+
+@pytest.mark.filterwarnings("ignore::unpadded.FallbackWarning")
+@pytest.mark.parametrize("is_bad_at_first", [False, True])
+@pytest.mark.parametrize("attempt", [jittered_cholesky, is_positive, inverse_of_a_weight, look_up])
+def test_step_may_catch_an_error_of_torchs(attempt, is_bad_at_first):
+    def run(is_bad):
+        xs, weight = randn(1, 3, 2).detach().fill_(1), randn(2).detach().fill_(1 - is_bad)
+        xs[0, 0 if is_bad_at_first else 1, 0] -= float(is_bad)
+        step = partial(lambda f, w, x, h: (h, h + f(x, w)), attempt, weight.requires_grad_())
+        assert_matches_reference(step, xs.requires_grad_(), randn(1, 2), backend="auto")
+        return up.explain(step, xs, randn(1, 2)).backend
+
+    assert [run(is_bad) for is_bad in (is_bad_at_first, True, False)][-1] == "native"
+
+
+@pytest.mark.filterwarnings("ignore:Anomaly")
+def test_step_compiles_under_anomaly_mode():
+    with torch.autograd.detect_anomaly():
+        step = unseen(lambda x, h: (h, (h + x).tanh()))
+        assert_matches_reference(step, ragged(3), randn(BATCH, 3), backend="native")
+
+
+def test_failure_ends_with_its_cause():
+    def step(x, h):
+        warnings.warn("deprecated", DeprecationWarning, stacklevel=1)
+        return h, h + x
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        with pytest.raises(DeprecationWarning):
+            up.scan(step, ragged(3), randn(BATCH, 3))
+        warnings.simplefilter("ignore")
+        assert up.explain(step, ragged(3), randn(BATCH, 3)).backend == "native"
+
+
+def test_batch_norm_of_made_up_rows_leaves_the_running_statistics_alone():
+    mean, variance = torch.zeros(3).double(), torch.ones(3).double()
+
+    def step(x, h):
+        return h, F.batch_norm(torch.stack([h, x], 2), mean, variance, training=True)[..., 0]
+
+    assert up.explain(step, ragged(3), randn(BATCH, 3)).backend == "eager"
+    assert not mean.any()

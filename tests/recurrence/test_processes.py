@@ -1,11 +1,15 @@
 """Threads, processes, signals, and a system that lets the library down."""
 
+import contextlib
 import multiprocessing
+import random
 import signal
 import sys
 import threading
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -16,7 +20,9 @@ from backends.harness import cell_and_inputs, needs_posix, threads, train_native
 from benchmarks.cells import LSTM
 from reference import assert_close, assert_matches_reference, ragged, randn
 from unpadded.backends.cpu import buffers, native
-from unpadded.recurrence import cache, plans
+from unpadded.compiler.record import rows
+from unpadded.compiler.record.observer import Observer
+from unpadded.steps import compiling
 
 # Enough work to be shared among threads.
 MANY = [*range(60), 0, 90]
@@ -40,11 +46,8 @@ def check(step, backend="native"):
     assert_matches_reference(step, ragged(3), randn(10, 3), backend=backend)
 
 
-def test_threads_share_one_compile_and_keep_their_own_results(monkeypatch):
-    step, start, compiles = unseen(), threading.Barrier(4), []
-    monkeypatch.setattr(
-        cache, "compile_plan", lambda work: compiles.append(None) or plans.compile_plan(work)
-    )
+def test_threads_share_one_compile_and_keep_their_own_results(compiles):
+    step, start = unseen(), threading.Barrier(4)
 
     def work(count):
         xs, init = ragged(3, lengths=range(count)), randn(count, 3)
@@ -106,7 +109,7 @@ def test_fork_while_another_thread_compiles():
     is_held, is_forked = threading.Event(), threading.Event()
 
     def hold():
-        with plans.compiling:
+        with compiling.lock:
             is_held.set()
             is_forked.wait(0.3)
 
@@ -212,3 +215,93 @@ def test_auto_uses_torch_ops_for_a_backward_pass_that_cannot_be_native(monkeypat
         check(step, "auto")
     with pytest.raises(up.CompileError):
         check(step)
+
+
+def ctrl_c_that_is(outcome):
+    try:
+        signal.raise_signal(signal.SIGINT)
+    except KeyboardInterrupt:
+        if outcome == "made another error":
+            raise RuntimeError("interrupted") from None
+
+
+@pytest.mark.parametrize("outcome", ["swallowed", "made another error"])
+@pytest.mark.parametrize("where", [(rows, "_check_dependence"), (native, "emit_kernel")])
+def test_ctrl_c_during_a_compile_is_never_a_fallback(where, outcome, monkeypatch):
+    step, original = unseen(), getattr(*where)
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(*where, lambda *args: ctrl_c_that_is(outcome) or original(*args))
+            up.scan(step, ragged(3), randn(10, 3))
+        assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    check(step, "auto")
+
+
+@contextlib.contextmanager
+def in_the_background(work):
+    stop = threading.Event()
+
+    def repeat():
+        while not stop.wait(0.0005):
+            work()
+
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(repeat)
+        try:
+            yield
+        finally:
+            stop.set()
+    running.result()
+
+
+@pytest.mark.filterwarnings("ignore::unpadded.FallbackWarning")
+@pytest.mark.parametrize("branches", [False, True])
+def test_compiling_erases_nothing_that_another_thread_writes(branches):
+    shared, written = {"gain": 0.5, "log": []}, []
+
+    def step(x, h):
+        return h, (-h if branches and h.sum() > 0 else h * shared["gain"] + x)
+
+    with in_the_background(lambda: written.append(shared["log"].append("line"))):
+        backend = up.explain(step, ragged(3), randn(10, 3)).backend
+    assert len(shared["log"]) == len(written) > 0
+    assert backend == ("eager" if branches else "native")
+
+
+def test_another_threads_random_numbers_are_not_taken_for_the_steps():
+    with in_the_background(lambda: (random.random(), np.random.rand())):
+        check(unseen())
+
+
+@pytest.mark.parametrize("source", [random, np.random])
+def test_step_that_draws_from_python_follows_its_seed(source):
+    def run(backend):
+        source.seed(0)
+        return up.scan(step, torch.ones(1, 20), torch.zeros(1), backend=backend)
+
+    def step(x, h):
+        return h, (h + x if source.random() < 0.5 else -h)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", up.FallbackWarning)
+        torch.testing.assert_close(run("auto"), run("eager"))
+
+
+def test_ctrl_c_while_a_mode_is_entered_leaves_no_mode_on(monkeypatch):
+    step, enter = unseen(), Observer.__enter__
+
+    def __enter__(mode):
+        enter(mode)
+        signal.raise_signal(signal.SIGINT)
+
+    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Observer, "__enter__", __enter__)
+            up.scan(step, ragged(3), randn(10, 3))
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    check(step)

@@ -112,6 +112,9 @@ class Runner(Protocol):
     ) -> tuple[list[Tensor], list[Tensor]]:
         """The loop's results as new tensors of `shapes`, and what it saves for the backward."""
 
+    def source(self) -> str:
+        """What was generated for it, as text."""
+
 
 def count_of(node: Node) -> int:
     """Which of a batch's `counts` is the number of rows in a backend's input or result.

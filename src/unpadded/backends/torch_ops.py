@@ -13,6 +13,7 @@ from unpadded.backends.invariants import Invariants, without_autocast
 from unpadded.compiler.ir import Node, Rate, ancestors
 from unpadded.compiler.ir.evaluate import Rows, Values, arguments, compute, flat, sum_over_rows
 from unpadded.compiler.stage import Loop, Phase
+from unpadded.compiler.stage.listing import list_loop
 
 
 class _Block:
@@ -55,6 +56,9 @@ class TorchLoop:
         reads = (*self._before.reads, *self._during.reads, *self._after.reads)
         self._fixed = [node for node in dict.fromkeys(reads) if not node.varies]
         self._prologue, self._epilogue = Invariants(loop, self._fixed), Invariants(loop, loop.sums)
+
+    def source(self) -> str:
+        return list_loop(self.loop, self.phases)
 
     def __call__(
         self,

@@ -8,10 +8,11 @@ from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
+import torch
+
 from unpadded.errors import CompileError
 
-_OUR_PARTS = ("_torch", "_tree", "compiler", "fluid", "ragged", "recurrence")
-_MACHINERY = ("torch.", "contextlib.", *(f"unpadded.{part}." for part in _OUR_PARTS))
+_NOT_THE_USERS = ("torch", "contextlib", __name__.partition(".")[0])
 
 
 class Line(NamedTuple):
@@ -23,8 +24,7 @@ def running_line(boundary: FrameType) -> Line | None:
     """The innermost line of the user's code that is running under the frame `boundary`."""
     frame: FrameType | None = sys._getframe(1)
     while frame and frame is not boundary:
-        module = f"{frame.f_globals.get('__name__')}."
-        if not module.startswith(_MACHINERY):
+        if _is_the_users(frame):
             return Line(frame.f_code.co_filename, frame.f_lineno)
         frame = frame.f_back
     return None
@@ -33,9 +33,20 @@ def running_line(boundary: FrameType) -> Line | None:
 def callers_level() -> int:
     """The `stacklevel` at which a warning points to the code that called the library."""
     frame, level = sys._getframe(1), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("unpadded.", "torch.")):
+    while frame.f_back and not _is_the_users(frame):
         frame, level = frame.f_back, level + 1
     return level
+
+
+def _is_the_users(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).partition(".")[0] not in _NOT_THE_USERS
+
+
+def is_about_values(error: Exception) -> bool:
+    """Whether an op raised `error` for the numbers that it was given, and not for their shapes."""
+    signs = ("out of bounds", "out of range", "ZeroDivisionError")
+    is_worded = type(error) is RuntimeError and any(sign in str(error) for sign in signs)
+    return is_worded or isinstance(error, (IndexError, torch.linalg.LinAlgError))  # type: ignore[attr-defined]
 
 
 class Refusal(Exception):
@@ -55,6 +66,10 @@ class Refusal(Exception):
         place = f"{Path(self.line.path).name}:{self.line.number}"
         return f"{place} {self.action}" + (f":\n    {source}" if source else ".")
 
+    def without_frames(self) -> Refusal:
+        """A traceback would keep the step, and so the model, alive."""
+        return type(self)(self.action, self.advice, self.line)
+
     def explain(self, otherwise: str) -> str:
         """The cause, and the ways out: this refusal's own advice, or `otherwise`."""
         if self.advice:
@@ -64,3 +79,15 @@ class Refusal(Exception):
     def as_error(self, name: str, backend: str, fallback: str) -> CompileError:
         reason = self.explain(f'pass backend="{fallback}"')
         return CompileError(f'backend="{backend}" cannot run {name}. {reason}')
+
+
+class Failure(Refusal):
+    """The step raised an exception on made-up rows. It may or may not do so on the real ones."""
+
+    @staticmethod
+    def of(error: Exception) -> Failure:
+        return Failure(f"fails while it is recorded ({type(error).__name__}: {error})")
+
+
+class Circumstance(Refusal):
+    """The call and not the step rules out compiling, so there is nothing to warn of."""

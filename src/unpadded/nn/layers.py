@@ -20,11 +20,12 @@ from unpadded.nn import steps
 from unpadded.nn.fused import TorchForward, run_fused
 from unpadded.nn.graphs import as_fx_leaf, is_recording_a_graph, is_tracing_lengths, through_a_pack
 from unpadded.nn.inputs import Input, check_width, read_input, stored_tensor
-from unpadded.nn.stacking import Pass, run_stack, uncompiled
+from unpadded.nn.stacking import Pass, run_stack
 from unpadded.nn.states import checked_state, stack_rows
 from unpadded.nn.steps import Pair
 from unpadded.ragged import Ragged, packing
 from unpadded.ragged.offsets import Integers
+from unpadded.steps.flat_step import uncompiled
 
 _STEPS: dict[str, Callable[..., Any]] = {
     "RNN_TANH": steps.rnn_tanh,

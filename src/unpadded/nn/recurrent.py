@@ -14,9 +14,10 @@ from unpadded._tree import flatten
 from unpadded.errors import SequenceError
 from unpadded.nn.adapters import as_step, first_state, make_cell, recurrent_mask
 from unpadded.nn.inputs import Input, check_width, read_input, stored_tensor
-from unpadded.nn.stacking import run_stack, uncompiled
+from unpadded.nn.stacking import run_stack
 from unpadded.nn.states import checked_state, stack_rows
 from unpadded.ragged.offsets import Integers
+from unpadded.steps.flat_step import uncompiled
 
 
 class Recurrent(nn.Module):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -15,11 +15,6 @@ from unpadded.recurrence.scan import scan
 
 # One direction of one layer: its step, its first state, and its static input.
 Pass: TypeAlias = tuple[Callable[..., Any], Any, Tensor | None]
-
-
-def uncompiled(forward: Callable[..., tuple[Any, Any]]) -> Callable[..., tuple[Any, Any]]:
-    """`forward`, hidden from `torch.compile`. As a decorator, this would import dynamo at once."""
-    return cast(Callable[..., tuple[Any, Any]], torch.compiler.disable(forward))
 
 
 def run_stack(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,10 @@ from unpadded.ragged import Ragged, checked_offsets
 from unpadded.ragged.container import unchecked
 from unpadded.ragged.lists import MAX_LEVELS
 from unpadded.ragged.offsets import IndexArray
-from unpadded.recurrence.step import FlatStep, Leaf, Step
+from unpadded.steps.flat_step import FlatStep, Leaf, Step
+
+_ROOTS = ("xs", "init", "static")
+_device = attrgetter("device")
 
 
 class Call:
@@ -27,75 +31,75 @@ class Call:
     def __init__(
         self, step: Step, xs: Any, init: Any, static: Any, reverse: bool, level: int
     ) -> None:
-        (sequences, x_tree), (states, state_tree) = flatten(xs), flatten(init)
+        (tokens, x_tree), (states, state_tree) = flatten(xs), flatten(init)
         statics, static_tree = flatten(static)
-        self.step = FlatStep(step, x_tree, state_tree, static_tree)
-        self._cuts: list[Tensor] = []  # the offsets of the ragged inputs, outermost first
-        self._levels, tokens = self._take_apart(sequences, level)
+        self.step = FlatStep(step, (x_tree, state_tree, static_tree))
+        self._take_apart(tokens, level)
         device = tokens[0].device
         self.batch = Batch(self._levels[-1], bool(reverse), device, {})
         self.leaves: Arguments[Leaf] = Arguments(tokens, states, statics)
-        rows = self.batch.sequences
-        for leaf in (*states, *statics):
-            if not (isinstance(leaf, Tensor) and leaf.shape[:1] == (rows,)):
-                names = self.step.names("init")
+        rows = (self.batch.sequences,)
+        for leaf in states + statics:
+            if not (isinstance(leaf, Tensor) and leaf.shape[:1] == rows):
+                names = self.step.names(_ROOTS)
                 states[:] = map(self._rows, states, names.states)
                 statics[:] = map(self._rows, statics, names.statics)
                 break
-        for at, leaf in enumerate((*tokens[1:], *states, *statics), 1):
-            if leaf.device != device:
-                here, there = self._name(at), self._name(0)
-                raise ValueError(f"{here} is on {leaf.device}, but {there} is on {device}.")
+        devices = [*map(_device, tokens + states + statics)]
+        if devices.count(device) < len(devices):
+            at = next(at for at, other in enumerate(devices) if other != device)
+            raise ValueError(
+                f"{self._name(at)} is on {devices[at]}, but {self._name(0)} is on {device}."
+            )
 
     def _name(self, at: int) -> str:
-        return self.step.names("init").leaves[at]
+        return self.step.names(_ROOTS).leaves[at]
 
     def result(self, ys: Sequence[Any], final: Sequence[Any]) -> tuple[Any, Any]:
         """The flat results in the caller's trees and levels."""
-        assert self.step.y_tree is not None
         if self._cuts:
             ys = list(map(unchecked, ys, repeat(self._cuts[-1])))
         else:
             ys = list(map(self._like_dense_input, ys))
         for cuts in self._cuts[-2::-1]:
             ys, final = (list(map(unchecked, part, repeat(cuts))) for part in (ys, final))
-        return self.step.y_tree.build(ys), self.step.state_tree.build(final)
+        return self.step.build(ys, final)
 
     def _like_dense_input(self, y: Leaf) -> Leaf:
         if isinstance(y, Ragged):
             return Ragged.from_offsets(y, self.batch.offsets)
         return torch.unflatten(y, 0, self._dense_shape)
 
-    def _take_apart(self, sequences: list[Any], level: int) -> tuple[list[IndexArray], list[Leaf]]:
-        """The offsets that the inputs share down to `level`, and what is under them."""
-        if not sequences:
+    def _take_apart(self, leaves: list[Any], level: int) -> None:
+        """Finds the offsets that the inputs share down to `level`, and keeps what is under them."""
+        if not leaves:
             raise ValueError("xs holds no sequences. It must hold a Ragged or a tensor.")
-        depth = min(map(_depth, sequences))
+        depth = min(map(_depth, leaves))
         if type(level) is not int or not -depth <= level < depth:
             raise ValueError(
                 f"level is {level!r}, but xs has {depth} ragged level{'s' * (depth > 1)}. "
                 f"It must be an integer from {-depth} to {depth - 1}."
             )
-        shared: list[IndexArray] = []
-        for at, leaf in enumerate(sequences):
+        self._cuts: list[Tensor] = []  # the offsets of the ragged inputs, outermost first
+        for at, leaf in enumerate(leaves):
             if isinstance(leaf, Ragged):
                 levels, self._cuts = [], []
                 for _ in range(level % depth + 1):
                     levels.append(checked_offsets(leaf))
                     self._cuts.append(leaf.offsets)
-                    sequences[at] = leaf = leaf.values
+                    leaves[at] = leaf = leaf.values
             else:
-                levels, sequences[at] = self._take_dense_apart(leaf, at)
-            if shared and (difference := _difference(shared, levels)):
-                message = difference.format(*(self.step.names().xs[n] for n in (0, at)))
+                levels, leaves[at] = self._take_dense_apart(leaf, at)
+            if at == 0:
+                self._levels = levels
+            elif difference := _difference(self._levels, levels):
+                message = difference.format(self._name(0), self._name(at))
                 raise ValueError(f"{message}. All the inputs of a scan must have the same lengths.")
-            shared = shared or levels
-        return shared, sequences
 
     def _take_dense_apart(self, leaf: Any, at: int) -> tuple[list[IndexArray], Tensor]:
         if not isinstance(leaf, Tensor) or leaf.is_nested:
-            found = "a nested tensor" if isinstance(leaf, Tensor) else type(leaf).__name__
-            raise TypeError(f"{self._name(at)} must be a Ragged or a dense tensor, not {found}.")
+            actual = "a nested tensor" if isinstance(leaf, Tensor) else type(leaf).__name__
+            raise TypeError(f"{self._name(at)} must be a Ragged or a dense tensor, not {actual}.")
         if leaf.dim() < 2:
             raise ValueError(
                 f"{self._name(at)} has shape {list(leaf.shape)}, "
@@ -119,8 +123,8 @@ class Call:
             return inner
         if leaf.shape[:1] == (sequences,):
             return leaf
-        found = f"has {len(leaf)} rows" if leaf.dim() else "has no axes"
-        message = f"{name} {found}, but xs has {sequences} sequences. It must have a row for each"
+        actual = f"has {len(leaf)} rows" if leaf.dim() else "has no axes"
+        message = f"{name} {actual}, but xs has {sequences} sequences. It must have a row for each"
         if levels and difference:
             message += f", or the outer levels of xs: {difference.format('xs', name)}"
         raise ValueError(f"{message}.")

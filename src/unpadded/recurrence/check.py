@@ -10,11 +10,12 @@ from torch import Tensor
 
 from unpadded._torch import differentiate
 from unpadded._tree import flatten
-from unpadded.compiler.guards import places_of
-from unpadded.compiler.record import swapping
+from unpadded.compiler.record import intercepting
 from unpadded.ragged import Ragged
 from unpadded.recurrence.scan import scan
-from unpadded.recurrence.step import Step
+from unpadded.steps.compiled import CompiledStep
+from unpadded.steps.flat_step import Step
+from unpadded.steps.reach import PrivateCopy, spell, walk
 
 # Relative to the largest value of each tensor.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -50,14 +51,19 @@ def check(
     names = [
         name for key, part in tree.build(leaves).items() for name in flatten(part)[1].names(key)
     ]
-    captured = {
-        id(p.value): p for p in reversed(places_of(step).of_key) if isinstance(p.value, Tensor)
-    }
-    weights = [place.value for place in captured.values()]
-    sources = dict(zip([*names, *map(str, captured.values())], [*given, *weights], strict=True))
-    sources = {name: tensor for name, tensor in sources.items() if tensor.requires_grad}
+    function = step.__wrapped__ if isinstance(step, CompiledStep) else step
+    objects, routes = walk(function).objects()
+    # A copy, so that the reference starts from the same values, and stores nothing in float64.
+    untouched = PrivateCopy(objects, routes, shares_tensors=True).step
+    known = {id(value): spell(route) for value, route in zip(objects, routes, strict=True)}
+    weights: dict[int, Tensor] = {}
 
-    def run(tensors: Sequence[Tensor], backend: str) -> dict[str, Tensor]:
+    def widened(tensor: Tensor) -> Tensor:
+        if id(tensor) in known or (tensor.is_leaf and tensor.requires_grad):
+            weights[id(tensor)] = tensor
+        return _widened(tensor)
+
+    def run(step: Step, tensors: Sequence[Tensor], backend: str) -> dict[str, Tensor]:
         call = tree.build([*map(_with_tokens, leaves, tensors)])
         results = scan(
             step, call["xs"], call["init"], static=call["static"], backend=backend, **options
@@ -73,14 +79,22 @@ def check(
 
     with torch.enable_grad():
         randomness = torch.get_rng_state()
-        actual = run(given, backend)
+        actual = run(step, given, backend)
         if not torch.equal(randomness, torch.get_rng_state()):
             raise ValueError("The step is random, so no two runs agree. Call eval() on it first.")
-        with swapping(_widened, {Tensor.float: Tensor.double}):
-            expected = run([_widened(tensor) for tensor in given], "eager")
+        wide = [_widened(tensor) for tensor in given]
+        with intercepting(widened, _call_in_float64):
+            expected = run(untouched, wide, "eager")
+    sources = dict(zip(names, given, strict=True))
+    for tensor in (t for t in weights.values() if all(t is not own for own in given)):
+        name = known.get(id(tensor), f"a tensor of shape {list(tensor.shape)}")
+        sources[
+            name + "'" * sum(other.startswith(name) for other in sources) * (name in sources)
+        ] = tensor
+    sources = {name: tensor for name, tensor in sources.items() if tensor.requires_grad}
     for results in (actual, expected):
         results |= _gradients(results, sources)
-    precisions = (TOLERANCES.get(t.dtype, 0) for t in (*actual.values(), *given, *weights))
+    precisions = (TOLERANCES.get(t.dtype, 0) for t in (*actual.values(), *given, *weights.values()))
     allowed = max(precisions, default=0) if tolerance is None else tolerance
     for name, reference in expected.items():
         _compare(name, actual[name].detach().double(), reference.detach().double(), allowed)
@@ -96,6 +110,10 @@ def _with_tokens(leaf: Tensor | Ragged, tokens: Tensor) -> Tensor | Ragged:
 
 def _widened(tensor: Tensor) -> Tensor:
     return tensor.double() if tensor.is_floating_point() else tensor
+
+
+def _call_in_float64(function: Any, args: Any, kwargs: Any) -> Any:
+    return (Tensor.double if function is Tensor.float else function)(*args, **kwargs)
 
 
 def _gradients(outputs: dict[str, Tensor], sources: dict[str, Tensor]) -> dict[str, Tensor]:

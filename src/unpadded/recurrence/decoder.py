@@ -3,51 +3,67 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from unpadded._arguments import checked_integer
+from unpadded._cached import cached
+from unpadded._torch import is_autocasting
 from unpadded._tree import flatten
+from unpadded.compiler.record import Arguments
 from unpadded.ragged import Ragged
-from unpadded.recurrence.step import Step
+from unpadded.steps.compiled import CompiledStep, compiled_step_for, requested
+from unpadded.steps.flat_step import FlatStep, Step, single_tokens
 
 
 class Decoder:
-    """A step with its next arguments, which have a row for each hypothesis that is running."""
+    """A step with its next arguments, which have a row for each hypothesis that is running.
+
+    The native loop runs it a token at a time. Any other step is called itself, and is then free to
+    change the shape of its state, as a growing cache of keys does.
+    """
 
     def __init__(self, step: Step, first: Tensor, init: Any, static: Any, eos: int | None) -> None:
-        if not callable(step):
-            raise TypeError(f"step must be callable, but is of type {type(step).__name__}.")
         _check_first(first)
-        self._step = step
+        (states, state_tree), (self._statics, static_tree) = flatten(init), flatten(static)
+        self._step = FlatStep(step, (flatten(first)[1], state_tree, static_tree))
         self._eos = None if eos is None else checked_integer(eos, "eos", least=0)
-        self._states, self._state_tree = flatten(init)
-        self._statics, self._static_tree = flatten(static)
-        self._has_static = static is not None
-        _check_rows(self._states, self._state_tree.names("init"), len(first), "first")
-        _check_rows(self._statics, self._static_tree.names("static"), len(first), "first")
+        names = self._step.names(("first", "init", "static"))
+        _check_rows([*states, *self._statics], names.leaves[1:], len(first), "first")
         self._given_statics = self._statics
         self._vocabulary: int | None = None
         # Copies, so that the step may work in place on what it is given.
         self.feed(first)
-        self._states = [state.clone() for state in self._states]
+        self._states: Sequence[Any] = [state.clone() for state in states]
+
+    @cached
+    def _compiled(self) -> CompiledStep | None:
+        leaves = Arguments([self._tokens], self._states, self._statics)
+        is_native = requested("auto") == "auto" and all(leaf.is_cpu for leaf in leaves.leaves)
+        is_native &= not (is_autocasting(self._tokens.device) or torch.compiler.is_compiling())
+        backend = "auto" if is_native else "eager"
+        compiled = compiled_step_for(self._step, single_tokens(self._tokens), leaves, backend)
+        return compiled if isinstance(compiled, CompiledStep) and not compiled.refusal else None
 
     def predict(self) -> Tensor:
-        """Calls the step, keeps its state, and returns `[rows, vocabulary]` log-probabilities."""
-        extra = [self._static_tree.build(self._statics)] if self._has_static else []
-        result = self._step(self._tokens, self._state_tree.build(self._states), *extra)
+        """Runs one step, keeps its state, and returns `[rows, vocabulary]` log-probabilities."""
+        step, leaves = self._step, Arguments([self._tokens], self._states, self._statics)
+        if self._compiled:
+            result = step.build(*self._compiled.run(single_tokens(self._tokens), leaves))
+        else:
+            result = step.call(*leaves)
         if not isinstance(result, (tuple, list)) or len(result) != 2:
-            found = f"{len(result)} values" if type(result) is tuple else type(result).__name__
+            actual = f"{len(result)} values" if type(result) is tuple else type(result).__name__
             raise TypeError(
-                f"A step must return (log-probabilities, state), but this one returned {found}."
+                f"A step must return (log-probabilities, state), but this one returned {actual}."
             )
         log_probs: Tensor = result[0]
         self._check_log_probs(log_probs)
-        self._states = self._state_tree.leaves_of(result[1], "state")
-        names = self._state_tree.names("state")
-        _check_rows(self._states, names, len(self._tokens), "the step's input")
+        self._states = step.trees[1].leaves_of(result[1], "state")
+        _check_rows(self._states, step.names().states, len(self._tokens), "the step's input")
         # Sums over many steps, and sampling, need more digits than half precision has.
         return log_probs.to(torch.promote_types(log_probs.dtype, torch.float32))
 
@@ -103,13 +119,13 @@ def _check_first(first: Any) -> None:
         )
 
 
-def _check_rows(leaves: list[Any], names: list[str], rows: int, source: str) -> None:
+def _check_rows(leaves: Sequence[Any], names: Sequence[str], rows: int, source: str) -> None:
     for name, leaf in zip(names, leaves, strict=True):
         if not isinstance(leaf, (Tensor, Ragged)):
             raise TypeError(f"{name} must be a tensor or a Ragged, not {type(leaf).__name__}.")
         if leaf.shape[:1] != (rows,):
-            found = f"has {len(leaf)} rows" if leaf.dim() else "has no axes"
-            raise ValueError(f"{name} {found}, but {source} has {rows}. It needs a row for each.")
+            actual = f"has {len(leaf)} rows" if leaf.dim() else "has no axes"
+            raise ValueError(f"{name} {actual}, but {source} has {rows}. It needs a row for each.")
 
 
 def _describe(value: Any) -> str:

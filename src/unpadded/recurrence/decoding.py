@@ -12,7 +12,7 @@ from torch import Tensor
 from unpadded._arguments import checked_integer, checked_number
 from unpadded.ragged import Ragged
 from unpadded.recurrence.decoder import Decoder
-from unpadded.recurrence.step import Step
+from unpadded.steps.flat_step import Step
 
 
 def generate(
@@ -35,7 +35,7 @@ def generate(
     [[1, 0], [3, 2, 1]]
 
     A sequence ends with `eos`, which is kept, or at `max_length` tokens, and then leaves the
-    batch. The step itself is called, without gradients, on the sequences that are still running.
+    batch. The step runs without gradients: natively if `scan` would, and otherwise eagerly.
 
     Args:
         step: `step(token, state) -> (log_probs, state)`, from `[rows]` to `[rows, vocabulary]`.

@@ -5,13 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from unpadded.compiler.refusal import Refusal
+from unpadded.compiler.refusal import Failure, Refusal
 from unpadded.compiler.stage.listing import summarize
-from unpadded.recurrence.bridge import Compiled
 from unpadded.recurrence.call import Call
-from unpadded.recurrence.choice import choose
-from unpadded.recurrence.precision import in_full_precision
-from unpadded.recurrence.step import Step
+from unpadded.steps.autocast import in_full_precision
+from unpadded.steps.compiled import CompiledStep, compiled_step_for, requested
+from unpadded.steps.eager import run_first_step
+from unpadded.steps.flat_step import Step
+from unpadded.steps.reach import PrivateCopy, walk
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,29 +43,42 @@ def explain(
     one. For a compiled step it lists the work before, in and after the loop, forward and backward.
     """
     call = Call(step, xs, init, static, reverse, level)
-    with in_full_precision(call):
-        choice = choose(call.step, call.batch, call.leaves, backend)
-    lines = [f'{call.step.name} runs on backend="{choice.backend}".']
-    if choice.refusal:
-        lines.append(choice.refusal.explain("leave it as it is"))
-    elif call.batch.tokens == 0:
+    flat, batch = call.step, call.batch
+    with in_full_precision(flat, call.leaves) as leaves:
+        compiled = compiled_step_for(flat, batch, leaves, backend)
+        if isinstance(compiled, Failure):  # which may be the step's own error
+            run_first_step(
+                flat.like(PrivateCopy(*walk(flat.function).objects()).step), batch, leaves
+            )
+            if requested(backend) != "auto":
+                raise compiled.as_error(flat.name, requested(backend), "eager")
+    chosen, refusal = (
+        (compiled.backend, compiled.refusal)
+        if isinstance(compiled, CompiledStep)
+        else ("eager", compiled)
+    )
+    lines = [f'{flat.name} runs on backend="{chosen}".']
+    if refusal:
+        lines.append(refusal.explain("leave it as it is"))
+    elif batch.tokens == 0:
         lines.append("There are no tokens, so there is nothing to compile.")
-    if choice.compiled:
-        lines += _passes(choice.compiled)
+    if isinstance(compiled, CompiledStep):
+        lines += _passes(compiled)
     if checkpoint:
         lines.append(
             f"The backward pass recomputes the forward pass, {checkpoint} steps at a time."
         )
-    return Explanation(choice.backend, "\n".join(lines))
+    return Explanation(chosen, "\n".join(lines))
 
 
-def _passes(compiled: Compiled) -> list[str]:
-    program, lines = compiled.plan.program, []
+def _passes(compiled: CompiledStep) -> list[str]:
+    executable = compiled.binding.executable
+    program, lines = executable.program, []
     loops = {"forward": program.forward}
     if program.is_differentiable:
-        loops["backward"] = compiled.plan.backward((True,) * len(program.cotangents)).loop
+        loops["backward"] = executable.backward((True,) * len(program.cotangents)).loop
     for name, loop in loops.items():
-        runner = compiled.plan.runner(compiled.backend, loop)
+        runner = executable.runner(compiled.backend, loop)
         summary = (
             [str(runner)] if isinstance(runner, Refusal) else summarize(runner.loop, runner.phases)
         )

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 
 from unpadded._torch import is_any_autocast_enabled, is_profiling
-from unpadded.backends.batch import Batch
-from unpadded.compiler.record import Arguments, is_swapping
-from unpadded.ragged import Ragged
+from unpadded.compiler.record import Arguments, is_intercepting
 from unpadded.recurrence.call import Call
-from unpadded.recurrence.choice import choose
-from unpadded.recurrence.eager import Results, run_eagerly
-from unpadded.recurrence.fallback import warn_once
-from unpadded.recurrence.pieces import in_chunks, run_eagerly_twice, without_empty_sequences
-from unpadded.recurrence.precision import in_full_precision
-from unpadded.recurrence.shortcut import take_shortcut
-from unpadded.recurrence.step import FlatStep, Step
+from unpadded.recurrence.checkpoint import in_chunks, run_eagerly_twice, without_empty_sequences
+from unpadded.steps.autocast import in_full_precision
+from unpadded.steps.compiled import (
+    CompiledStep,
+    compiled_step_for,
+    falling_back,
+    warn_of_shortfalls,
+)
+from unpadded.steps.eager import Results, run_eagerly
+from unpadded.steps.flat_step import Step, uncompiled
 
 
 def scan(
@@ -50,8 +52,8 @@ def scan(
     Gradients reach `xs`, `init`, `static` and every tensor that the step captures.
 
     Args:
-        step: `step(x, state) -> (y, state)`, in plain PyTorch. It is recorded and compiled at the
-            first call, so its Python side effects happen only then.
+        step: `step(x, state) -> (y, state)`, in plain PyTorch. It is compiled at the first
+            call, and again when a Python value that it reads has changed its ops.
         xs: A `Ragged`, a dense `[batch, steps, ...]` tensor, or a tuple, list or dict of those
             with the same lengths.
         init: The first state: any such tree of tensors or `Ragged`s, with a row for each sequence.
@@ -71,45 +73,33 @@ def scan(
     """
     if torch.compiler.is_dynamo_compiling():  # which could only get in the way
         options = {"static": static, "reverse": reverse, "level": level, "checkpoint": checkpoint}
-        uncompiled: Step = torch.compiler.disable(scan)
-        return uncompiled(step, xs, init, **options, backend=backend)
-    is_plain = static is None and checkpoint is None and type(level) is int and level == -1
-    if (
-        is_plain
-        and type(xs) is Ragged
-        and (done := take_shortcut(step, xs, init, reverse, backend))
-    ):
-        return done
+        return uncompiled(scan)(step, xs, init, **options, backend=backend)
     call = Call(step, xs, init, static, reverse, level)
     if checkpoint is not None and (type(checkpoint) is not int or checkpoint < 1):
         raise ValueError(f"checkpoint must be a positive number of steps, not {checkpoint!r}.")
-    if is_any_autocast_enabled():
-        with in_full_precision(call):
-            return _scan(call, checkpoint, backend)
-    return _scan(call, checkpoint, backend)
+    if not is_any_autocast_enabled():
+        return call.result(*_run(call, call.leaves, checkpoint, backend))
+    with in_full_precision(call.step, call.leaves) as leaves:
+        return call.result(*_run(call, leaves, checkpoint, backend))
 
 
-def _scan(call: Call, checkpoint: int | None, backend: str) -> tuple[Any, Any]:
-    step, batch, leaves = call.step, call.batch, call.leaves
-    if checkpoint and batch.tokens and torch.is_grad_enabled() and not is_swapping():
-        results = in_chunks(partial(_run, step, backend, True), checkpoint, batch, leaves)
-    elif leaves.statics:
-        results = without_empty_sequences(partial(_run, step, backend, False), batch, leaves)
-    else:
-        results = _run(step, backend, False, batch, leaves)
-    return call.result(*results)
-
-
-def _run(
-    step: FlatStep, backend: str, recomputes: bool, batch: Batch, leaves: Arguments[Any]
-) -> Results:
-    choice = choose(step, batch, leaves, backend)
-    if choice.refusal and choice.is_avoidable:
-        warn_once(step, choice.backend, choice.refusal)
-    if choice.compiled:
-        return choice.compiled.run(recomputes)
-    run = run_eagerly_twice if recomputes else run_eagerly
-    if not is_profiling() or is_swapping():
-        return run(step, batch, leaves)
-    with torch.profiler.record_function(f"unpadded.scan({step.name})"):
-        return run(step, batch, leaves)
+def _run(call: Call, leaves: Arguments[Any], checkpoint: int | None, backend: str) -> Results:
+    step, batch = call.step, call.batch
+    if checkpoint and not (batch.tokens and torch.is_grad_enabled() and not is_intercepting()):
+        checkpoint = None
+    compiled = compiled_step_for(step, batch, leaves, backend)
+    if isinstance(compiled, CompiledStep):
+        warn_of_shortfalls(compiled)
+        if checkpoint:
+            return in_chunks(partial(compiled.run, recomputes=True), checkpoint, batch, leaves)
+        if leaves.statics:
+            return without_empty_sequences(compiled.run, batch, leaves)
+        return compiled.run(batch, leaves)
+    is_shown = is_profiling() and not is_intercepting()
+    shown = (
+        torch.profiler.record_function(f"unpadded.scan({step.name})") if is_shown else nullcontext()
+    )
+    with falling_back(step, compiled, backend), shown:
+        if checkpoint:
+            return in_chunks(partial(run_eagerly_twice, step), checkpoint, batch, leaves)
+        return run_eagerly(step, batch, leaves)

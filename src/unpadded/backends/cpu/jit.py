@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import hashlib
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import llvmlite.binding as llvm
 
@@ -23,7 +24,8 @@ class Library:
         key = hashlib.sha256(described.encode()).hexdigest()
         code = cache.load(key)
         if code is None:
-            code = _machine(host()).emit_object(optimized(source, host()))
+            with optimized(source, host()) as module:
+                code = _machine(host()).emit_object(module)
             cache.store(key, code)
         linker = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
         for name, address in imports.items():
@@ -36,12 +38,20 @@ class Library:
 
 def assembly(source: str, target: Target) -> str:
     """The code for any target, whether or not this machine can run it."""
-    return str(_machine(target).emit_assembly(optimized(source, target)))
+    with optimized(source, target) as module:
+        return str(_machine(target).emit_assembly(module))
 
 
-def optimized(source: str, target: Target) -> llvm.ModuleRef:
+@contextmanager
+def optimized(source: str, target: Target) -> Iterator[llvm.ModuleRef]:
+    # Left to the collector after an error, the context might be freed ahead of its module.
+    with llvm.create_context() as context, llvm.parse_assembly(source, context) as module:
+        _optimize(module, target)
+        yield module
+
+
+def _optimize(module: llvm.ModuleRef, target: Target) -> None:
     machine = _machine(target)
-    module = llvm.parse_assembly(source, llvm.create_context())
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     module.verify()
     # The code is vectorised and unrolled as it is emitted, so only cleaning up is left to do.
@@ -50,7 +60,6 @@ def optimized(source: str, target: Target) -> llvm.ModuleRef:
     options.loop_unrolling = options.loop_interleaving = False
     builder = llvm.create_pass_builder(machine, options)
     builder.getModulePassManager().run(module, builder)
-    return module
 
 
 @functools.cache

@@ -41,6 +41,7 @@ class NativeLoop:
                 action = f"computes in {node.dtype}, which the native loop does not support"
                 raise Refusal(action, "Use float32 or float64")
         plan = KernelPlan(loop)
+        self._plan = plan
         self.loop = loop = plan.loop
         self.phases: Mapping[Node, Phase] = plan.phases
         self._run = self._compile(plan)
@@ -59,6 +60,9 @@ class NativeLoop:
         except (OSError, RuntimeError, AttributeError) as error:
             raise Refusal(f"cannot become native code on this system ({error})") from None
         return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(self._library.addresses["run"])
+
+    def source(self) -> str:
+        return emit_kernel(self._plan, host())
 
     def __call__(
         self,

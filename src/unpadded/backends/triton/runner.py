@@ -29,6 +29,9 @@ class TritonLoop(TorchLoop):
         collected = [node for node in self._collected if node.size]
         self.kernel = Kernel(loop, self._during.reads, collected, self._during.totals)
 
+    def source(self) -> str:
+        return self.kernel.text
+
     @staticmethod
     def refusal_on(device: torch.device) -> Refusal | None:
         """Why the kernel cannot run on `device`, if it cannot. Triton must be installed."""

@@ -16,8 +16,8 @@ _SIXTH = 0.1666666716337204  # torch rounds it to float32, whatever the dtype
 
 decompose_all(
     {
-        "add": lambda a, b, alpha=1: NotImplemented if alpha == 1 else a + b * alpha,
-        "sub": lambda a, b, alpha=1: NotImplemented if alpha == 1 else a - b * alpha,
+        "add": lambda a, b, alpha=1: NotImplemented if _is_one(alpha) else a + b * alpha,
+        "sub": lambda a, b, alpha=1: NotImplemented if _is_one(alpha) else a - b * alpha,
         "rsub": lambda a, b, alpha=1: torch.sub(_like(b, a), a, alpha=alpha),
         "reciprocal": lambda x: torch.ones_like(x) / x,
         "floor_divide": lambda a, b: torch.div(a, b, rounding_mode="floor"),
@@ -35,6 +35,11 @@ decompose_all(
         "sign": lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
         "sgn": torch.sign,
         "fill": lambda x, value: _like(value, x).expand_as(x),
+        # These four are folded, unless their number has become an input.
+        "scalar_tensor": lambda value, **_: value,
+        "full": lambda size, value, **_: value.expand(size),
+        "full_like": lambda x, value, **_: value.expand(x.shape),
+        "new_full": lambda x, size, value, **_: value.expand(size),
         "zero": torch.zeros_like,
         "copy": lambda x, source, non_blocking=False: source.expand_as(x),
         "masked_fill": lambda x, mask, value: where(mask, _like(value, x).to(x.dtype), x),
@@ -45,7 +50,7 @@ decompose_all(
         "relu": lambda x: x.clamp_min(0),
         "threshold": lambda x, threshold, value: where(x <= threshold, value, x),
         "threshold_backward": lambda grad, x, threshold: where(x <= threshold, 0, grad),
-        "hardtanh": lambda x, low=-1, high=1: x.clamp(low, high),
+        "hardtanh": lambda x, low=-1, high=1: x.clamp_min(low).clamp_max(high),
         "hardtanh_backward": lambda grad, x, low, high: where((x <= low) | (x >= high), 0, grad),
         "softshrink_backward": lambda grad, x, bound: where(x.abs() <= bound, 0, grad),
         "hardshrink_backward": lambda grad, x, bound: where(x.abs() <= bound, 0, grad),
@@ -68,6 +73,10 @@ decompose_all(
     },
     widen=True,
 )
+
+
+def _is_one(value: Operand) -> bool:
+    return not isinstance(value, Tensor) and value == 1
 
 
 def _like(value: Operand, other: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -16,6 +17,7 @@ from unpadded.compiler.refusal import Refusal
 Draw = Callable[[torch.Size, torch.dtype], Tensor]
 
 
+@functools.cache
 def is_random(op: Op) -> bool:
     return torch.Tag.nondeterministic_seeded in op.tags
 
@@ -28,7 +30,8 @@ def run_random(op: Op, draw: Draw, args: Any, kwargs: dict[str, Any]) -> Any:
     if name == "native_dropout":
         x, p, is_training = args
         kept = _Sampler(draw, x).uniform() >= (0 if is_training is False else p)
-        return x * kept * (1 if is_training is False else 1 / (1 - p) if p < 1 else 0), kept
+        scale = 1 if is_training is False else 1 / (1 - p) if isinstance(p, Tensor) or p < 1 else 0
+        return x * kept * scale, kept
     family = name.removesuffix("_").removesuffix("_like")
     if family not in _FAMILIES or "out" in kwargs:
         raise Refusal(f"draws random numbers with {name}", "Build them from torch.rand")
@@ -52,7 +55,8 @@ class _Sampler:
 
     def uniform(self, low: float = 0, high: float = 1) -> Tensor:
         unit = self._draw(self._shape, self._dtype)
-        return unit if (low, high) == (0, 1) else unit * (high - low) + low
+        is_unit = type(low) is type(high) is int and (low, high) == (0, 1)
+        return unit if is_unit else unit * (high - low) + low
 
     def normal(self, mean: Any = 0, std: Any = 1) -> Tensor:
         radius = (-2 * self.uniform().log()).sqrt()

@@ -1,21 +1,27 @@
 """From a Python function to a graph, by watching it run."""
 
-from unpadded.compiler.record.capture import is_swapping, swapping
+from unpadded.compiler.record.capture import call_unchanged, intercepting, is_intercepting
 from unpadded.compiler.record.positions import Positions
 from unpadded.compiler.record.rows import record_for_any_batch
-from unpadded.compiler.record.run import Sample, record
+from unpadded.compiler.record.run import PROBE_ROWS, Observation, Sample, TensorStep, observe
 from unpadded.compiler.record.storages import with_values
-from unpadded.compiler.record.trace import Arguments, Derived, Trace
+from unpadded.compiler.record.trace import Arguments, Derived, OpStream, Scalar, Trace
 
 __all__ = [
+    "PROBE_ROWS",
     "Arguments",
     "Derived",
+    "Observation",
+    "OpStream",
     "Positions",
     "Sample",
+    "Scalar",
+    "TensorStep",
     "Trace",
-    "is_swapping",
-    "record",
+    "call_unchanged",
+    "intercepting",
+    "is_intercepting",
+    "observe",
     "record_for_any_batch",
-    "swapping",
     "with_values",
 ]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -12,53 +13,67 @@ from torch.overrides import TorchFunctionMode
 
 from unpadded._torch import rewriting_function_arguments, without_function_modes
 
-Interceptors = Mapping[Callable[..., Any], Callable[..., Any]]
+# Given a torch function and its arguments, it calls that function or something in its place.
+Interceptor = Callable[[Callable[..., Any], Any, Any], Any]
 
-_swapping = ContextVar("swapping", default=False)
-is_swapping = _swapping.get
+_intercepting = ContextVar("intercepting", default=False)
+is_intercepting = _intercepting.get
 
 
 @contextmanager
-def swapping(swap: Callable[[Tensor], Tensor], interceptors: Interceptors) -> Iterator[None]:
+def intercepting(swap: Callable[[Tensor], Tensor], interceptor: Interceptor) -> Iterator[None]:
     """Passes every tensor argument of a torch function through `swap`, before autograd sees it.
 
     A gradient with respect to a stand-in is a partial derivative. One with respect to the original
     would also count the paths through other captured tensors that were derived from it, and would
-    run its hooks. A function in `interceptors` is replaced too.
+    run its hooks.
     """
-
-    def swap_all(value: Any) -> Any:
-        with without_function_modes():
-            return map_tensors(swap, value)
-
-    class Swapper(TorchFunctionMode):
-        def __torch_function__(
-            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
-        ) -> Any:
-            return interceptors.get(func, func)(*swap_all(args), **swap_all(kwargs or {}))
-
-    token = _swapping.set(True)
+    mode, token = _Swapping(swap, interceptor), _intercepting.set(True)
     try:
-        with rewriting_function_arguments(swap_all), Swapper():
+        with rewriting_function_arguments(mode.swap_all), mode:
             yield
     finally:
-        _swapping.reset(token)
+        _intercepting.reset(token)
 
 
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """Applies `function` to each tensor in the arguments or results of a torch function."""
-    if isinstance(value, Tensor):
+def call_unchanged(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+class _Swapping(TorchFunctionMode):
+    def __init__(self, swap: Callable[[Tensor], Tensor], interceptor: Interceptor) -> None:
+        super().__init__()
+        self._swap, self._interceptor = swap, interceptor
+
+    def swap_all(self, value: Any) -> Any:
+        with without_function_modes():
+            return map_tensors(self._swap, value)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._interceptor(func, self.swap_all(args), self.swap_all(kwargs) if kwargs else {})
+
+
+def map_arguments(kind: type, function: Callable[[Any], Any], value: Any) -> Any:
+    """Applies `function` to each value of a `kind` in the arguments or results of an op."""
+    if isinstance(value, kind):
         return function(value)
     if type(value) in (tuple, list):
-        return type(value)(map_tensors(function, item) for item in value)
+        return type(value)([map_arguments(kind, function, item) for item in value])
     if type(value) is dict:
-        return {key: map_tensors(function, item) for key, item in value.items()}
+        return {key: map_arguments(kind, function, item) for key, item in value.items()}
     return value
 
 
+map_tensors = partial(map_arguments, Tensor)
+
+
 def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, (tuple, list)):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    if isinstance(value, dict):
-        return tensors_in(list(value.values()))
-    return [value] if isinstance(value, Tensor) else []
+    if not isinstance(value, (tuple, list, dict)):
+        return [value] if isinstance(value, Tensor) else []
+    tensors = []
+    for item in value.values() if isinstance(value, dict) else value:
+        if isinstance(item, Tensor):
+            tensors.append(item)
+        elif isinstance(item, (tuple, list, dict)):
+            tensors += tensors_in(item)
+    return tensors

@@ -17,9 +17,8 @@ from unpadded._torch import Function, differentiate
 from unpadded.compiler.ir import Rate
 from unpadded.compiler.lower import RAISING, SMALL_MATRICES
 from unpadded.compiler.record.capture import tensors_in
-from unpadded.compiler.record.opaque import BoundFunction, opaque_nodes
-from unpadded.compiler.record.recorder import Recorder
-from unpadded.compiler.record.storages import Storages
+from unpadded.compiler.record.observer import Observer
+from unpadded.compiler.record.opaque import BoundFunction
 from unpadded.compiler.refusal import Refusal
 
 _NAMES = (
@@ -35,34 +34,45 @@ MATRIX_FUNCTIONS = [
 
 
 def record_matrix_function(
-    recorder: Recorder, function: Callable[..., Any], *args: Any, **kwargs: Any
+    observer: Observer, function: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
-    with recorder.pausing():
+    with observer.pausing():
         inputs = tensors_in((args, kwargs))
-        rate = max(recorder.storages.read(tensor).rate for tensor in inputs)
+        rate = observer.rate_of(inputs)
     if rate is Rate.CONSTANT or "out" in kwargs:
         return function(*args, **kwargs)
     if rate > Rate.WEIGHT:
-        recorder.hides_errors |= function in RAISING
-        return SMALL_MATRICES.get(function, function)(*args, **kwargs)
-    with recorder.pausing():
+        result = SMALL_MATRICES.get(function, function)(*args, **kwargs)
+    else:
+        result = _as_one_node(observer, function, args, kwargs)
+    if function in RAISING:
+        flag = result.detach().isnan().any()
+        for tensor in inputs if function is not torch.linalg.cholesky else ():
+            flag = flag & ~tensor.detach().isnan().any()  # which the others pass on
+        observer.error_flags.append(flag)
+    return result
+
+
+def _as_one_node(observer: Observer, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    inputs = tensors_in((args, kwargs))
+    with observer.pausing():
         call = BoundFunction.of(function.__name__, function, args, kwargs)
         with torch.no_grad():
             example = call(*inputs)
-    results = _Whole.apply(recorder, call, *inputs)
+    results = _Whole.apply(observer, call, *inputs)
     return results[0] if isinstance(example, Tensor) else type(example)(results)
 
 
 class _Whole(Function):
     @staticmethod
     def forward(
-        ctx: Any, recorder: Recorder, call: BoundFunction, *inputs: Tensor
+        ctx: Any, observer: Observer, call: BoundFunction, *inputs: Tensor
     ) -> tuple[Tensor, ...]:
-        ctx.recorder, ctx.call = recorder, call
+        ctx.observer, ctx.call = observer, call
         ctx.save_for_backward(*inputs)
         ctx.set_materialize_grads(False)
-        with recorder.pausing():
-            return tuple(_run_and_note(recorder.storages, call, inputs))
+        with observer.pausing():
+            return tuple(_run_and_note(observer, call, inputs))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -73,20 +83,18 @@ class _Whole(Function):
             {at: g for at, g in enumerate(grads) if g is not None},
         )
         backward = partial(_gradients, ctx.call, list(given), wanted)
-        with ctx.recorder.pausing():
+        with ctx.observer.pausing():
             inputs = [*given.values(), *ctx.saved_tensors]
             call = BoundFunction.of(f"{ctx.call.name}_backward", backward, inputs, {})
-            found = iter(_run_and_note(ctx.recorder.storages, call, inputs, len(given)))
-        return None, None, *(next(found) if is_wanted else None for is_wanted in wanted)
+            gradients = iter(_run_and_note(ctx.observer, call, inputs, len(given)))
+        return None, None, *(next(gradients) if is_wanted else None for is_wanted in wanted)
 
 
 def _run_and_note(
-    storages: Storages, call: BoundFunction, inputs: Sequence[Tensor], linear_arguments: int = 0
+    observer: Observer, call: BoundFunction, inputs: Sequence[Tensor], linear_arguments: int = 0
 ) -> list[Tensor]:
     results = [result.clone() for result in tensors_in(call(*inputs))]
-    nodes = opaque_nodes(storages, call, inputs, results, linear_arguments)
-    for result, node in zip(results, nodes, strict=True):
-        storages.write(result, node)
+    observer.note_opaque(call, inputs, results, linear_arguments)
     return results
 
 
@@ -99,5 +107,9 @@ def _gradients(
         leaves = [t.detach().clone().requires_grad_(w) for t, w in zip(inputs, wanted, strict=True)]
         results = tensors_in(call(*leaves))
     sources = [leaf for leaf in leaves if leaf.requires_grad]
-    found = differentiate([(results[at], g) for at, g in zip(given, grads, strict=True)], sources)
-    return [torch.zeros_like(s) if g is None else g for s, g in zip(sources, found, strict=True)]
+    gradients = differentiate(
+        [(results[at], g) for at, g in zip(given, grads, strict=True)], sources
+    )
+    return [
+        torch.zeros_like(s) if g is None else g for s, g in zip(sources, gradients, strict=True)
+    ]

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from unpadded.compiler.ir import Node, build
 from unpadded.compiler.ir.node import Opaque
-from unpadded.compiler.record.capture import map_tensors, tensors_in
+from unpadded.compiler.record.capture import map_arguments, map_tensors, tensors_in
 from unpadded.compiler.record.storages import Storages
+
+
+@dataclass(frozen=True)
+class _Outline:
+    shape: torch.Size | None  # of a tensor, or `None` for a float
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,14 +29,28 @@ class BoundFunction:
     arguments: Any
 
     @staticmethod
-    def of(name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> BoundFunction:
-        return BoundFunction(
-            name, function, map_tensors(lambda t: t.detach().to("meta"), (args, kwargs))
-        )
+    def of(
+        name: str,
+        function: Callable[..., Any],
+        args: Any,
+        kwargs: Any,
+        floats: Container[Tensor] = (),
+    ) -> BoundFunction:
+        """`floats` are the tensors that stand for numbers."""
+
+        def outline(tensor: Tensor) -> _Outline:
+            return _Outline(None if tensor in floats else tensor.shape)
+
+        return BoundFunction(name, function, map_tensors(outline, (args, kwargs)))
 
     def __call__(self, *values: Tensor) -> Any:
+        def fill(outline: _Outline) -> Tensor | float:
+            return (
+                float(next(given)) if outline.shape is None else next(given).reshape(outline.shape)
+            )
+
         given = iter(values)
-        args, kwargs = map_tensors(lambda like: next(given).reshape(like.shape), self.arguments)
+        args, kwargs = map_arguments(_Outline, fill, self.arguments)
         return self.function(*args, **kwargs)
 
 

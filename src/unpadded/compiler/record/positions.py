@@ -11,6 +11,7 @@ from torch import Tensor
 from unpadded._torch import Function
 from unpadded.compiler.ir import Node, Rate, ancestors, build
 from unpadded.compiler.ir.maps import identity
+from unpadded.compiler.record.observer import Observer
 from unpadded.compiler.record.recorder import Recorder
 
 
@@ -21,16 +22,13 @@ class Positions:
     that it holds for any length. A recording of a batch sees only the torch ops.
     """
 
-    def __init__(
-        self, recorder: Recorder | None, axis: int, lengths: Sequence[int], device: Any
-    ) -> None:
-        self._recorder, self._rows = recorder, len(lengths)
+    def __init__(self, observer: Observer, axis: int, lengths: Sequence[int], device: Any) -> None:
+        self._observer, self._rows = observer, len(lengths)
         self.ragged_axis = axis
         self.lengths = torch.tensor(lengths, device=device)
         self.numbers = torch.tensor([at for n in lengths for at in range(n)], device=device)
         self.owners = torch.arange(self._rows, device=device).repeat_interleave(self.lengths)
-        if recorder:
-            recorder.storages.write(self.owners, build.literal(self.owners))
+        observer.declare(self.owners, build.literal(self.owners))
 
     def spread(self, per_row: Tensor) -> Tensor:
         spread: Tensor = _Linear.apply(per_row, self._spread, self._sum)
@@ -55,10 +53,10 @@ class Positions:
         return self._noted(start.scatter_reduce(0, index, x, op), x, op)
 
     def _noted(self, result: Tensor, x: Tensor, op: str | None) -> Tensor:
-        if self._recorder and self._rows == 1:
-            with self._recorder.pausing():
-                node = build.spread(self._recorder.storages.read(x), self.ragged_axis)
-                self._recorder.storages.write(result, build.pool(op, node) if op else node)
+        if isinstance(recorder := self._observer, Recorder) and self._rows == 1:
+            with recorder.pausing():
+                node = build.spread(recorder.storages.read(x), self.ragged_axis)
+                recorder.storages.write(result, build.pool(op, node) if op else node)
         return result
 
 

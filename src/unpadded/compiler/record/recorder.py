@@ -1,93 +1,75 @@
-"""Runs ATen ops for real, and notes each result as a node."""
+"""Observes a step, and notes the result of each op as a node."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from unpadded import _torch
 from unpadded._torch import Op, op_name
 from unpadded.compiler import lower
 from unpadded.compiler.ir import Node, Rate, build
-from unpadded.compiler.record.capture import Interceptors, map_tensors, swapping, tensors_in
+from unpadded.compiler.record.capture import map_arguments, map_tensors, tensors_in
+from unpadded.compiler.record.observer import (
+    FROM_PYTHON,
+    READS_ONLY_SHAPE,
+    Captured,
+    Observer,
+    check_compilable,
+)
 from unpadded.compiler.record.opaque import BoundFunction, opaque_nodes
-from unpadded.compiler.record.storages import Storages, stand_in_for, storage_of
+from unpadded.compiler.record.storages import Storages
+from unpadded.compiler.record.trace import Lifted, Scalar
 from unpadded.compiler.refusal import Line, Refusal, running_line
 
-# Twenty Runge-Kutta steps of a two-layer network are 2,800. Each op takes 1 to 4 ms to compile.
-MAX_OPS = 10_000
-_READS_VALUES = ("_local_scalar_dense", "item", "is_nonzero", "equal", "allclose")
-_VALUE_SETS_SHAPE = ("nonzero", "masked_select", "_unique2", "unique_consecutive", "bincount")
-_READS_ONLY_SHAPE = ("zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full")
 
-
-@dataclass(frozen=True, eq=False)
-class Captured:
-    """A tensor that the step reached by itself, and the copy that it was given instead."""
-
-    original: Tensor
-    stand_in: Tensor
-    node: Node
-
-
-class Recorder(_torch.DispatchMode):
+class Recorder(Observer):
     """An op on constants is folded. Any other takes the first that applies: our decomposition,
     our primitive, an opaque node (for weights alone), and torch's decomposition.
+
+    The scalars that are `lifted` are recorded as inputs, although torch computes with the floats.
     """
 
-    def __init__(self, draw: lower.Draw) -> None:
-        super().__init__()
-        self._draw = draw
+    def __init__(self, draw: lower.Draw, lifted: Lifted) -> None:
+        super().__init__(draw)
         self.storages = Storages()
-        self.captured: dict[int, Captured] = {}
-        self.in_backward = False
-        self.hides_errors = False  # whether an error of torch's would show as NaN
         self.lines: dict[Node, Line | None] = {}
-        self._read_only: set[UntypedStorage] = set()
+        self.scalar_inputs: dict[Tensor, Captured] = {}
+        self.uses: Counter[Scalar] = Counter()  # of each scalar, by the step's own ops
+        self._lifted = lifted
         self._lowering: list[Op] = []
-        self._ops = 0
-        self._refusal: Refusal | None = None
-        self._paused = False
+        for at, tensor in enumerate(dict.fromkeys(lifted.values())):
+            node = build.placeholder(f"scalar {at}", tensor.numel(), tensor.dtype, Rate.WEIGHT)
+            self.storages.write(tensor, node)
+            self.scalar_inputs[tensor] = Captured(tensor, tensor, node)
 
-    @contextmanager
-    def recording(self, boundary: FrameType, interceptors: Interceptors) -> Iterator[None]:
-        """Records what the code running under the frame `boundary` does to tensors."""
-        self._boundary = boundary
-        try:
-            with swapping(self._stand_in, interceptors), self:
-                yield
-        except Exception:
-            if not self._refusal:
-                raise
-        if self._refusal:  # even if the step caught it
-            raise self._refusal
-
-    @contextmanager
-    def noting_refusals(self) -> Iterator[None]:
-        """Gives a refusal the user's line, and keeps it in case the step catches it."""
-        try:
-            yield
-        except Refusal as refusal:
-            refusal.line = refusal.line or running_line(self._boundary)
-            self._refusal = self._refusal or refusal
-            raise
-
-    def declare(self, tensor: Tensor, node: Node, *, read_only: bool) -> None:
-        """Makes `tensor`, which shares memory with no other, an input of the graph."""
+    def declare(self, tensor: Tensor, node: Node, *, read_only: bool = False) -> None:
+        super().declare(tensor, node, read_only=read_only)
         self.storages.write(tensor, node)
-        if read_only:
-            self._read_only.add(storage_of(tensor))
 
-    def check_writable(self, tensor: Tensor) -> None:
-        if storage_of(tensor) in self._read_only:
-            action = "writes to a tensor that outlives the step"
-            raise Refusal(action, "Carry the value in the state")
+    def rate_of(self, value: Any) -> Rate:
+        return max((self.storages.read(t).rate for t in tensors_in(value)), default=Rate.CONSTANT)
+
+    def note_opaque(
+        self, call: BoundFunction, inputs: Sequence[Tensor], results: list[Tensor], linear: int
+    ) -> None:
+        nodes = opaque_nodes(self.storages, call, inputs, results, linear)
+        for result, node in zip(results, nodes, strict=True):
+            self.storages.write(result, node)
+        super().note_opaque(call, inputs, results, linear)
+
+    def note_filled(self, result: Tensor, items: list[Any]) -> None:
+        parts = [
+            self.storages.read(item if isinstance(item, Tensor) else self._fold(element.clone()))
+            for item, element in zip(items, result.flatten(), strict=True)
+        ]
+        self.storages.write(result, build.concat([build.cast(p, result.dtype) for p in parts]))
+        super().note_filled(result, items)
 
     def check_no_gradient_escapes(self, outputs: Iterable[Tensor]) -> None:
         """A weight that autograd saw in place of its stand-in would get no gradient."""
@@ -107,67 +89,53 @@ class Recorder(_torch.DispatchMode):
                     action, "Write TheFunction.apply(...) in the step, not an alias of it"
                 )
 
-    def __torch_dispatch__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with _torch.without_function_modes():
-            if self._paused:
-                return func(*args, **(kwargs or {}))
-            with self.noting_refusals():
-                return self._record(func, args, kwargs or {})
+    def _is_own(self, tensor: Tensor) -> bool:
+        return tensor.layout is torch.strided and tensor in self.storages
 
-    @contextmanager
-    def pausing(self) -> Iterator[None]:
-        paused, self._paused = self._paused, True
-        try:
-            with _torch.without_function_modes():
-                yield
-        finally:
-            self._paused = paused
-
-    def _stand_in(self, tensor: Tensor) -> Tensor:
-        with self.noting_refusals():
-            if tensor in self.storages:
-                return tensor
-        if id(tensor) not in self.captured:
-            with self.pausing():
-                stand_in, name = stand_in_for(tensor), f"weight {len(self.captured)}"
-                node = build.placeholder(name, tensor.numel(), tensor.dtype, Rate.WEIGHT)
-                self.declare(stand_in, node, read_only=True)
-            self.captured[id(tensor)] = Captured(tensor, stand_in, node)
-        return self.captured[id(tensor)].stand_in
-
-    def _record(self, op: Op, args: Any, kwargs: Any) -> Any:
-        name = op_name(op)
-        if name in ("lift_fresh", "lift_fresh_copy"):  # torch.tensor(...), within the step
+    def _dispatch(self, op: Op, args: Any, kwargs: Any) -> Any:
+        if not self._lowering:
+            return super()._dispatch(op, args, kwargs)
+        if op_name(op) in FROM_PYTHON:
             return self._fold(args[0].clone())
-        self._ops += not self._lowering
-        if self._ops > MAX_OPS:
-            action = f"runs more than the limit of {MAX_OPS:,} ops, backward pass included"
-            raise Refusal(action, "Turn an inner loop into more steps of the scan")
-        args, kwargs = map_tensors(self._known, (args, kwargs))
-        rates = [self.storages.read(tensor).rate for tensor in tensors_in((args, kwargs))]
-        rate = max(rates, default=Rate.CONSTANT)
+        arguments = map_tensors(self._known, (args, kwargs))
+        return self._record(op, arguments, arguments)
+
+    def _run(self, op: Op, args: Any, kwargs: Any, rate: Rate) -> tuple[Any, Rate]:
+        if op_name(op) not in FROM_PYTHON:
+            lifted = map_arguments(float, self._lift, (args, kwargs))
+            return self._record(op, (args, kwargs), lifted), rate
+        if (source := self._lift(args[0])) is args[0]:
+            return self._fold(source), rate
+        self.storages.write(args[0], self.storages.read(source))
+        return args[0], rate
+
+    def _lift(self, value: Any) -> Any:
+        scalar = Scalar(value)
+        self.uses[scalar] += 1
+        return self._lifted.get((scalar, self.uses[scalar]), value)
+
+    def _record(self, op: Op, real: tuple[Any, Any], lifted: tuple[Any, Any]) -> Any:
+        """torch runs `op` on the `real` arguments, and it is lowered on the `lifted` ones."""
+        name, (args, kwargs), rate = op_name(op), real, self.rate_of(lifted)
         if (composite := self._as_composite(op, args, kwargs)) is not NotImplemented:
             return composite
         if lower.is_random(op):
             with self._lowering_of(op):
-                return lower.run_random(op, self._draw, args, kwargs)
-        _check_compilable(op, rate)
-        if _torch.written_arguments(op) and torch.Tag.inplace_view not in op.tags:
-            return self._write(op, args, kwargs)
+                return lower.run_random(op, self._draw, *lifted)
+        check_compilable(op, rate)
+        if _torch.written_arguments(op):
+            return self._write(op, real, lifted)
         result = op(*args, **kwargs)
         fresh = [tensor for tensor in tensors_in(result) if tensor not in self.storages]
         if "empty" in name.split("_"):
             return self._fold(result.zero_())
-        if rate is Rate.CONSTANT or name in _READS_ONLY_SHAPE:
+        if name in READS_ONLY_SHAPE:
+            rate = self.rate_of(lifted[0][1:])
+        if rate is Rate.CONSTANT:
             map_tensors(self._fold, fresh)
         elif fresh:
-            self._lower(op, args, kwargs, result, rate)
+            self._lower(op, *lifted, result, rate)
         return result
-
-    def _known(self, tensor: Tensor) -> Tensor:
-        if tensor.requires_grad and not self.in_backward and tensor not in self.storages:
-            raise Refusal("hands a weight to TorchScript or to an extension", "Use plain Python")
-        return self._stand_in(tensor)
 
     def _fold(self, tensor: Tensor) -> Tensor:
         self.storages.write(tensor, build.literal(tensor))
@@ -180,22 +148,24 @@ class Recorder(_torch.DispatchMode):
         with self:
             return op.decompose(*args, **kwargs)
 
-    def _write(self, op: Op, args: Any, kwargs: Any) -> Any:
+    def _write(self, op: Op, real: tuple[Any, Any], lifted: tuple[Any, Any]) -> Any:
         """An op that works in place, or has `out=`, is its pure form followed by a copy."""
-        written, name = _torch.written_arguments(op), op_name(op)
-        targets = tensors_in([args[at] if at < len(args) else kwargs[k] for at, k in written])
-        for target in targets:
-            self.check_writable(target)
+        written, name, (args, kwargs) = _torch.written_arguments(op), op_name(op), lifted
+        targets = self._written(op, args, kwargs)
         if name == "copy_":
             sources = [args[1]]
         else:
-            pure = getattr(torch.ops.aten, name.removesuffix("_"), None)
+            pure = getattr(torch.ops.aten, name := name.removesuffix("_"), None)
             if pure is None or any(0 < at < len(args) for at, _ in written):
                 raise _no_lowering(op)
+            kwargs = {key: kwargs[key] for key in kwargs.keys() - dict(written).values()}
+            # torch would read a lifted scalar as a number.
+            is_lifted = len(tensors_in(lifted)) > len(tensors_in(real))
             with self._lowering_of(op):
-                outs = dict(written).values()
-                sources = tensors_in(pure(*args, **{k: kwargs[k] for k in kwargs.keys() - outs}))
-        result = op(*args, **kwargs)
+                ours = lower.DECOMPOSITIONS.get(name) if is_lifted else None
+                result = ours(*args, **kwargs) if ours else NotImplemented
+                sources = tensors_in(pure(*args, **kwargs) if result is NotImplemented else result)
+        result = op(*real[0], **real[1])
         for target, source in zip(targets, sources, strict=True):
             self.storages.write(target, self.storages.read(source, target.shape, target.dtype))
         return result
@@ -215,7 +185,7 @@ class Recorder(_torch.DispatchMode):
         if nodes is None and name in lower.PRIMITIVES:
             nodes = [lower.PRIMITIVES[name](self.storages.read, result, *args, **kwargs)]
         if nodes is None and rate is Rate.WEIGHT:
-            call = BoundFunction.of(name, op, args, kwargs)
+            call = BoundFunction.of(name, op, args, kwargs, self.scalar_inputs)
             nodes = opaque_nodes(self.storages, call, tensors_in((args, kwargs)), results)
         if nodes is None and op not in self._lowering:
             nodes = self._decompose(op, _torch.torch_decomposition(op), args, kwargs, result)
@@ -251,22 +221,6 @@ class Recorder(_torch.DispatchMode):
 
 def _as_list(result: Any) -> list[Any]:
     return list(result) if isinstance(result, (tuple, list)) else [result]
-
-
-def _check_compilable(op: Op, rate: Rate) -> None:
-    name = op_name(op)
-    if rate is Rate.CONSTANT:
-        return
-    if name in _READS_VALUES:
-        raise reads_a_value()
-    if name == "_is_all_true":
-        raise Refusal("checks a distribution's arguments", "Give it validate_args=False")
-    if name in _VALUE_SETS_SHAPE:
-        raise lower.shape_from_values()
-
-
-def reads_a_value() -> Refusal:
-    return Refusal("branches on a tensor's value, or reads it as a number", "Use torch.where")
 
 
 def _no_lowering(op: Op) -> Refusal:

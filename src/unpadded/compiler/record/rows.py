@@ -17,20 +17,18 @@ from torch import Tensor
 from unpadded.compiler.ir import Layout, Node, Rate, ancestors, build
 from unpadded.compiler.ir.evaluate import Rows, Values, evaluate, flat
 from unpadded.compiler.ir.linearity import nonlinear_nodes
-from unpadded.compiler.record.crowds import Crowd, counts_its_rows, largest_crowd
-from unpadded.compiler.record.run import PROBE_ROWS, FlatStep, Sample, record
+from unpadded.compiler.record.batch_probe import BatchProbe, counts_its_rows, largest_batch
+from unpadded.compiler.record.run import PROBE_ROWS, Sample, TensorStep, record
 from unpadded.compiler.record.trace import Recording, Trace
 from unpadded.compiler.refusal import Refusal
 
 _JITTERED_RUNS = 12
 
 
-def record_for_any_batch(step: FlatStep, sample: Sample) -> Recording:
+def record_for_any_batch(step: TensorStep, sample: Sample) -> Recording:
+    """The recording of one row, with the `stream` that `observe` gives."""
     batch = record(step, sample)
     single = record(step, sample, batch)
-    if not _reads_the_same(single, batch):  # the first run may have set something up
-        batch = record(step, sample)
-        single = record(step, sample, batch)
     if not _reads_the_same(single, batch):
         raise Refusal("reads other tensors from one call to the next", "Carry them in the state")
     rows = Rows(PROBE_ROWS, sample.tensors.xs[0].device, batch.owners)
@@ -38,17 +36,19 @@ def record_for_any_batch(step: FlatStep, sample: Sample) -> Recording:
         _check_dependence(batch, rows)
         if not _agree(single, batch, rows):
             raise counts_its_rows()
-    _check_crowds(step, sample, single, batch)
-    return single
+    _check_larger_batches(step, sample, single, batch)
+    return single._replace(stream=batch.stream)
 
 
-def _check_crowds(step: FlatStep, sample: Sample, single: Recording, batch: Recording) -> None:
-    largest, tolerance = largest_crowd(single, batch), _tolerance(single.trace)
+def _check_larger_batches(
+    step: TensorStep, sample: Sample, single: Recording, batch: Recording
+) -> None:
+    largest, tolerance = largest_batch(single, batch), _tolerance(single.trace)
     generator = np.random.default_rng(0)
 
     def agrees(originals: list[int], jitter: np.random.Generator | None = None) -> bool:
-        pairs = Crowd(sample, batch, originals, jitter).run(step)
-        return all(_close(found, expected, tolerance) for found, expected in pairs)
+        pairs = BatchProbe(sample, batch, originals, jitter).run(step)
+        return all(_close(actual, expected, tolerance) for actual, expected in pairs)
 
     for rows in sorted({min(sample.rows, largest), largest} - {1, PROBE_ROWS}):
         try:
@@ -56,10 +56,8 @@ def _check_crowds(step: FlatStep, sample: Sample, single: Recording, batch: Reco
                 continue
             # Torch rounds differently in a larger batch, which a threshold or a solve may magnify.
             is_steady = all(agrees([*range(PROBE_ROWS)], generator) for _ in range(_JITTERED_RUNS))
-        except torch.linalg.LinAlgError:  # type: ignore[attr-defined]
-            continue  # the states are made up
         except Exception as error:
-            if rows == sample.rows or isinstance(error, Refusal):
+            if rows == sample.rows or type(error) is Refusal:
                 raise
             continue  # a step need not take more rows than it will ever be given
         if is_steady:
@@ -67,7 +65,7 @@ def _check_crowds(step: FlatStep, sample: Sample, single: Recording, batch: Reco
 
 
 def _reads_the_same(first: Recording, second: Recording) -> bool:
-    pairs = (first.captured, second.captured), (first.touched, second.touched)
+    pairs = (first.captured, second.captured), (first.stream.tensors, second.stream.tensors)
     return all(list(map(id, ours)) == list(map(id, theirs)) for ours, theirs in pairs)
 
 
@@ -163,12 +161,12 @@ def _agree(single: Recording, batch: Recording, rows: Rows) -> bool:
     if any(node.kind == "input" for node in ancestors(results, values)):
         return False
     evaluate(results, values, rows)
-    found = [flat(values[node], rows.of(node)) for node in results]
+    actual = [flat(values[node], rows.of(node)) for node in results]
     for at, node in enumerate(trace.gradients, len(trace.outputs)):
-        found[at] = found[at].sum(0) if node.rate is Rate.WEIGHT else found[at]
+        actual[at] = actual[at].sum(0) if node.rate is Rate.WEIGHT else actual[at]
     expected = [*batch.outputs, *(gradients[node.name] for node in trace.gradients)]
     tolerance = _tolerance(trace)
-    return all(_close(a, b, tolerance) for a, b in zip(found, expected, strict=True))
+    return all(_close(a, b, tolerance) for a, b in zip(actual, expected, strict=True))
 
 
 def _tolerance(trace: Trace) -> float:
@@ -184,12 +182,12 @@ def _numbers(trace: Trace) -> set[str]:
     return {repr(node.number) for node in _floats(_row_results(trace)) if node.kind == "constant"}
 
 
-def _close(found: Tensor, expected: Tensor, tolerance: float) -> bool:
-    if found.numel() != expected.numel():
+def _close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
+    if actual.numel() != expected.numel():
         return False
-    found, expected = (t.detach().flatten().cpu().double() for t in (found, expected))
-    is_finite = found.isfinite() & expected.isfinite()
+    actual, expected = (t.detach().flatten().cpu().double() for t in (actual, expected))
+    is_finite = actual.isfinite() & expected.isfinite()
     if not is_finite.any():
         return True
-    found, expected = found[is_finite], expected[is_finite]
-    return bool((found - expected).abs().max() <= tolerance * expected.abs().max().clamp_min(1))
+    actual, expected = actual[is_finite], expected[is_finite]
+    return bool((actual - expected).abs().max() <= tolerance * expected.abs().max().clamp_min(1))

@@ -1,42 +1,53 @@
-"""Running a step and its backward pass under a recorder."""
+"""Running a step and its backward pass on made-up rows, to observe or to record it."""
 
 from __future__ import annotations
 
-import pickle
-import random
 import sys
+from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from functools import partial, reduce
+from types import MappingProxyType
+from typing import Generic, NamedTuple, TypeVar
+from weakref import WeakSet
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch import Tensor, UntypedStorage
 
 from unpadded._torch import differentiate
-from unpadded.compiler import noise
+from unpadded.compiler import lower, noise
 from unpadded.compiler.ir import Node, Rate, ancestors, build
-from unpadded.compiler.record.interceptors import interceptors
+from unpadded.compiler.record.interceptors import intercept
+from unpadded.compiler.record.observer import Observer
 from unpadded.compiler.record.positions import Positions, pooled
 from unpadded.compiler.record.recorder import Recorder
-from unpadded.compiler.record.storages import refuse_gradients
-from unpadded.compiler.record.trace import Arguments, Derived, Recording, Trace
+from unpadded.compiler.record.trace import Arguments, Derived, Lifted, OpStream, Recording, Trace
 from unpadded.compiler.refusal import Refusal
 
 PROBE_ROWS = 3
 
+AnObserver = TypeVar("AnObserver", bound=Observer)
 Tensors = Sequence[Tensor]
 # Gives the ys and the next states. A ragged static has the `Positions` at its index.
-FlatStep = Callable[[Arguments[Tensor], Sequence[Positions | None]], tuple[Tensors, Tensors]]
+TensorStep = Callable[[Arguments[Tensor], Sequence[Positions | None]], tuple[Tensors, Tensors]]
 
 
 class Sample(NamedTuple):
-    """Valid arguments of one row. A ragged static has one position."""
+    """Valid arguments, of any number of rows. A ragged static has its flat tokens."""
 
     tensors: Arguments[Tensor]
     names: Arguments[str]
     ragged_axes: Sequence[int]  # of each static, or 0
     rows: int  # that the first step of the real batch has
+    device: torch.device  # of the real batch
+    lifted: Lifted = MappingProxyType({})
+
+
+class Observation(NamedTuple):
+    stream: OpStream
+    outputs: list[Tensor]
+    gradients: list[Tensor]  # of the arguments
+    from_rows: WeakSet[UntypedStorage]  # all that it computed from more than weights
 
 
 def probe_lengths(axis: int) -> list[int]:
@@ -49,36 +60,133 @@ def probe_rows(axis: int) -> int:
     return sum(probe_lengths(axis)) if axis else PROBE_ROWS
 
 
-def record(step: FlatStep, sample: Sample, batch: Recording | None = None) -> Recording:
+def observe(step: TensorStep, sample: Sample, is_single: bool = False) -> Observation:
+    """Runs a batch of `PROBE_ROWS` rows or a single one, and builds no graph."""
+    run = _Run(step, sample, Observer, is_single)
+    # Copies, so that a storage among `from_rows` lives on only if the step has kept it.
+    outputs = [output.detach().clone() for output in run.outputs]
+    gradients = [g.clone() for node, g in run.gradients.items() if node.rate > Rate.WEIGHT]
+    from_rows = (storage for storage, rate in run.observer.rates.items() if rate > Rate.WEIGHT)
+    return Observation(run.stream, outputs, gradients, WeakSet(from_rows))
+
+
+def record(step: TensorStep, sample: Sample, batch: Recording | None = None) -> Recording:
     """Records a batch of `PROBE_ROWS` rows, or once that is done, the one row that is compiled."""
-    return _Run(sample, batch).run(step)
+    run = _Run(step, sample, partial(Recorder, lifted=sample.lifted), batch is not None, batch)
+    recorder, ys = run.observer, len(run.outputs) - len(run.arguments.states)
+    recorder.check_no_gradient_escapes(run.outputs)
+    uses = Counter((batch or run).stream.scalars)
+    if any(recorder.uses[scalar] != uses[scalar] for scalar, _ in sample.lifted):
+        raise Refusal("uses a float where it cannot be an input")
+    results = [recorder.storages.read(output) for output in run.outputs]
+    if any(node.ragged_axis for node in results):
+        action = "takes the tokens of a ragged static input for rows"
+        raise Refusal(action, "Reduce along dim=1")
+    gradients = {n: _summed_for(n, recorder.storages.read(g)) for n, g in run.gradients.items()}
+    flags = map(recorder.storages.read, recorder.error_flags)
+    errors = [build.pool("amax", flag) if flag.ragged_axis else flag for flag in flags]
+
+    roots = build.substitute([*results, *gradients.values(), *errors], run.noise)
+    used = {*ancestors(roots), *gradients}
+    captured = (*recorder.captured.values(), *recorder.scalar_inputs.values())
+    weights = [weight for weight in captured if weight.node in used]
+    trace = Trace(
+        arguments=run.arguments,
+        weights=[weight.node for weight in weights],
+        derived={node: what for node, what in run.derived.items() if node in used},
+        noise=run.noise,
+        ys=results[:ys],
+        next_states=results[ys:],
+        cotangents=run.cotangents,
+        gradients=gradients,
+        error_flag=reduce(partial(build.apply, "maximum"), errors) if errors else None,
+    )
+    return Recording(
+        trace=trace,
+        captured=[weight.original for weight in weights],
+        stream=run.stream,
+        inputs=run.inputs | {weight.node: weight.stand_in for weight in weights},
+        outputs=run.outputs,
+        gradients=run.gradients,
+        lines=recorder.lines,
+        owners={axis: positions.owners for axis, positions in run.positions.items()},
+        ragged_axes=run.ragged_axes,
+        nbytes=recorder.storages.nbytes,
+    )
 
 
-class _Run:
-    """One recording. With `batch`, the recording of a batch that came first, it is of one row."""
+def _summed_for(source: Node, gradient: Node) -> Node:
+    return build.spread(gradient, source.ragged_axis) if source.ragged_axis else pooled(gradient)
 
-    def __init__(self, sample: Sample, batch: Recording | None) -> None:
-        self.sample, self.batch = sample, batch
+
+def call_step(
+    observer: Observer,
+    step: TensorStep,
+    arguments: Arguments[Tensor],
+    positions: Sequence[Positions | None],
+) -> list[Tensor]:
+    """The ys, and then the next states."""
+    xs, states, statics = arguments
+    with (
+        observer.observing(sys._getframe(), partial(intercept, observer)),
+    ):
+        # The step may work in place on what it is given, and may return one tensor twice.
+        ys, next_states = step(Arguments(_clones(xs), _clones(states), statics), positions)
+        return _clones([*ys, *next_states])
+
+
+def call_backward(
+    observer: Observer, pairs: Sequence[tuple[Tensor, Tensor]], sources: Tensors
+) -> Sequence[Tensor | None]:
+    """The gradients of `sources`, from pairs of an output and its cotangent."""
+    observer.in_backward = True
+    with observer.observing(sys._getframe(), partial(intercept, observer)):
+        return differentiate(pairs, sources)
+
+
+class _Run(Generic[AnObserver]):
+    """`batch` is the recording of a batch, which comes before that of a single row."""
+
+    def __init__(
+        self,
+        step: TensorStep,
+        sample: Sample,
+        new_observer: Callable[[lower.Draw], AnObserver],
+        is_single: bool,
+        batch: Recording | None = None,
+    ) -> None:
+        self.sample, self.is_single, self.batch = sample, is_single, batch
         self.device = sample.tensors.xs[0].device
-        self.recorder = Recorder(self._draw)
-        self.generator = torch.Generator().manual_seed(0)
+        self.observer = observer = new_observer(self._draw)
+        self.generator = np.random.default_rng(0)
         self.inputs: dict[Node, Tensor] = {}
         self.ragged_axes: dict[str, int] = {}
         self.derived: dict[Node, Derived] = {noise.SEED: Derived("seeds")}
         self.noise: dict[Node, Node] = {}
         self.numbers: dict[int, Node] = {}
         self.positions = {m: self._positions(m) for m in sorted(set(sample.ragged_axes) - {0})}
+        self.arguments = self._arguments()
+
+        given = Arguments(*([self.inputs[node] for node in part] for part in self.arguments))
+        positions = [self.positions.get(axis) for axis in sample.ragged_axes]
+        self.outputs = call_step(observer, step, given, positions)
+        self.generator = np.random.default_rng(1)  # whatever the step has drawn
+        self.cotangents = [self._cotangent(at) for at in range(len(self.outputs))]
+        self.gradients = self._differentiate()
+        observer.log("gradients", [(node.name, g) for node, g in self.gradients.items()])
+        tensors = [captured.original for captured in observer.captured.values()]
+        self.stream = OpStream(tuple(observer.ops), tuple(observer.scalars), tensors)
 
     def _declare(self, tensor: Tensor, name: str, rate: Rate, axis: int = 0) -> Node:
         self.ragged_axes[name] = axis
-        node = build.placeholder(name, tensor.numel(), tensor.dtype, rate, axis * bool(self.batch))
-        self.recorder.declare(tensor, node, read_only=rate is Rate.SEQUENCE)
+        node = build.placeholder(name, tensor.numel(), tensor.dtype, rate, axis * self.is_single)
+        self.observer.declare(tensor, node, read_only=rate is Rate.SEQUENCE)
         self.inputs[node] = tensor
         return node
 
     def _positions(self, axis: int) -> Positions:
-        lengths = [1] if self.batch else probe_lengths(axis)
-        positions = Positions(self.recorder, axis, lengths, self.device)
+        lengths = [1] if self.is_single else probe_lengths(axis)
+        positions = Positions(self.observer, axis, lengths, self.device)
         lengths_node = self._declare(positions.lengths, f"lengths {axis}", Rate.SEQUENCE)
         numbers = self._declare(positions.numbers, f"positions {axis}", Rate.SEQUENCE, axis)
         self.derived |= {
@@ -89,7 +197,7 @@ class _Run:
         return positions
 
     def _argument(self, tensor: Tensor, name: str, rate: Rate, axis: int = 0) -> Node:
-        rows = 1 if self.batch else probe_rows(axis)
+        rows = 1 if self.is_single else probe_rows(axis)
         leaf = tensor.detach()[torch.arange(rows, device=self.device) % len(tensor)].contiguous()
         # Whatever the initial state is, a later one may need a gradient. It is often all zeros.
         is_state = rate is Rate.STEP and leaf.is_floating_point()
@@ -99,15 +207,15 @@ class _Run:
         return self._declare(leaf, name, rate, axis)
 
     def _random(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-        unit = torch.rand(shape, generator=self.generator, device="cpu")
-        return (0.01 + 0.98 * unit).to(self.device, dtype)
+        numbers = self.generator.uniform(0.01, 0.99, shape)
+        return torch.from_numpy(numbers).to(self.device, dtype)
 
     def _draw(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-        if self.recorder.in_backward:
+        if self.observer.in_backward:
             raise Refusal("draws random numbers in its backward pass")
         name, size = f"noise {len(self.noise)}", shape.numel()
         axis = self._axis_of_noise(name, size)
-        with self.recorder.pausing():
+        with self.observer.pausing():
             tensor = self._random(shape, dtype)
             node = self._declare(tensor, name, Rate.TOKEN, axis)
             first = 2 * sum(earlier.size for earlier in self.noise)
@@ -124,51 +232,8 @@ class _Run:
                 return axis
         raise Refusal("shares random numbers among the rows of the batch", "Draw some for each row")
 
-    def run(self, step: FlatStep) -> Recording:
-        recorder, inputs, arguments = self.recorder, self.inputs, self._arguments()
-        ys, next_states = self._call(step, arguments)
-        outputs = [*ys, *next_states]
-        recorder.check_no_gradient_escapes(outputs)
-        cotangents = [self._cotangent(t, at, at >= len(ys)) for at, t in enumerate(outputs)]
-        gradients = self._differentiate(outputs, cotangents)
-        refuse_gradients(inputs[node] for node in arguments.leaves)
-
-        results = [recorder.storages.read(output) for output in outputs]
-        if any(node.ragged_axis for node in results):
-            action = "takes the tokens of a ragged static input for rows"
-            raise Refusal(action, "Reduce along dim=1")
-        gradient_nodes = {node: self._gradient_node(node, g) for node, g in gradients.items()}
-
-        roots = build.substitute([*results, *gradient_nodes.values()], self.noise)
-        used = {*ancestors(roots), *gradients}
-        weights = [captured for captured in recorder.captured.values() if captured.node in used]
-        inputs |= {captured.node: captured.stand_in for captured in weights}
-        trace = Trace(
-            arguments=arguments,
-            weights=[captured.node for captured in weights],
-            derived={node: what for node, what in self.derived.items() if node in used},
-            noise=self.noise,
-            ys=results[: len(ys)],
-            next_states=results[len(ys) :],
-            cotangents=cotangents,
-            gradients=gradient_nodes,
-            hides_errors=recorder.hides_errors,
-        )
-        return Recording(
-            trace=trace,
-            captured=[captured.original for captured in weights],
-            touched=[captured.original for captured in recorder.captured.values()],
-            inputs=inputs,
-            outputs=outputs,
-            gradients=gradients,
-            lines=recorder.lines,
-            owners={axis: positions.owners for axis, positions in self.positions.items()},
-            ragged_axes=self.ragged_axes,
-            nbytes=recorder.storages.nbytes,
-        )
-
     def _arguments(self) -> Arguments[Node]:
-        tensors, names, ragged_axes, _ = self.sample
+        tensors, names, ragged_axes, *_ = self.sample
         statics = zip(tensors.statics, names.statics, ragged_axes, strict=True)
         return Arguments(
             [self._argument(*x, Rate.TOKEN) for x in zip(tensors.xs, names.xs, strict=True)],
@@ -176,45 +241,22 @@ class _Run:
             [self._argument(t, name, Rate.SEQUENCE, axis) for t, name, axis in statics],
         )
 
-    def _call(self, step: FlatStep, arguments: Arguments[Node]) -> tuple[Tensors, Tensors]:
-        xs, states, statics = ([self.inputs[node] for node in part] for part in arguments)
-        positions = [self.positions.get(axis) for axis in self.sample.ragged_axes]
-        recorder, randomness = self.recorder, _python_randomness()
-        recording = recorder.recording(sys._getframe(), interceptors(recorder))
-        with sdpa_kernel(SDPBackend.MATH), recording:
-            # The step may work in place on what it is given, and may return one tensor twice.
-            ys, next_states = step(Arguments(_clones(xs), _clones(states), statics), positions)
-            results = _clones(ys), _clones(next_states)
-        if _python_randomness() != randomness:
-            action = "draws random numbers from Python or NumPy"
-            raise Refusal(action, "Use torch's random functions")
-        return results
-
-    def _cotangent(self, output: Tensor, at: int, is_state: bool) -> Node | None:
+    def _cotangent(self, at: int) -> Node | None:
+        output, is_state = self.outputs[at], at >= len(self.outputs) - len(self.arguments.states)
         # An empty sequence hands its last state's gradient to its first, whatever the step does.
         if not (output.requires_grad or (is_state and output.is_floating_point())):
             return None
         value = self._random(output.shape, output.dtype) - 0.5
         return self._declare(value, f"gradient {at}", Rate.STEP if is_state else Rate.TOKEN)
 
-    def _differentiate(self, outputs: Tensors, cotangents: list[Node | None]) -> dict[Node, Tensor]:
-        recorder = self.recorder
-        self.inputs |= {captured.node: captured.stand_in for captured in recorder.captured.values()}
+    def _differentiate(self) -> dict[Node, Tensor]:
+        self.inputs |= {each.node: each.stand_in for each in self.observer.captured.values()}
         sources = {node: leaf for node, leaf in self.inputs.items() if leaf.requires_grad}
-        pairs = [(out, self.inputs[c]) for out, c in zip(outputs, cotangents, strict=True) if c]
-        recorder.in_backward = True
-        with recorder.recording(sys._getframe(), interceptors(recorder)):
-            found = differentiate(pairs, list(sources.values()))
-        return {node: g for node, g in zip(sources, found, strict=True) if g is not None}
-
-    def _gradient_node(self, source: Node, gradient: Tensor) -> Node:
-        node = self.recorder.storages.read(gradient)
-        return build.spread(node, source.ragged_axis) if source.ragged_axis else pooled(node)
+        pairs = zip(self.outputs, self.cotangents, strict=True)
+        given = [(output, self.inputs[cotangent]) for output, cotangent in pairs if cotangent]
+        gradients = call_backward(self.observer, given, list(sources.values()))
+        return {node: g for node, g in zip(sources, gradients, strict=True) if g is not None}
 
 
 def _clones(tensors: Tensors) -> list[Tensor]:
     return [tensor.clone() for tensor in tensors]
-
-
-def _python_randomness() -> object:
-    return pickle.dumps((random.getstate(), np.random.get_state(legacy=False)))

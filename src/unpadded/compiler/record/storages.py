@@ -7,15 +7,18 @@ a lowering of its own, and a write through one view shows in all the others.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.utils.dlpack import from_dlpack
 
 from unpadded.compiler.ir import Layout, Node, build
 from unpadded.compiler.ir.layout import row_major
 from unpadded.compiler.refusal import Refusal
+
+_MOST_COPIED = 2**14  # elements
 
 
 class Storages:
@@ -23,7 +26,7 @@ class Storages:
         self._contents: dict[UntypedStorage, Node] = {}
 
     def __contains__(self, tensor: Tensor) -> bool:
-        return storage_of(tensor) in self._contents
+        return tensor.untyped_storage() in self._contents
 
     @property
     def nbytes(self) -> int:
@@ -68,23 +71,19 @@ def with_values(tensor: Tensor) -> Tensor:
 
 
 def stand_in_for(tensor: Tensor) -> Tensor:
-    """A copy that is still attached, in case the step keeps something that it derives from it."""
+    """A tensor with a storage of its own. It is attached, in case a cache keeps what it leads to.
+
+    A large one shares the memory. A small one is a copy, since batch norm writes to its running
+    statistics without saying so.
+    """
     with torch.set_grad_enabled(not tensor.is_inference()):
-        return with_values(tensor).clone()
-
-
-def refuse_gradients(made_up: Iterable[Tensor]) -> None:
-    """What a step stores while it is recorded is made from these rows, and is no use in a loss."""
-
-    def refuse(_: Tensor) -> None:
-        raise RuntimeError(
-            "This loss uses a tensor that a scan's step stored. A compiled step runs only while it "
-            'is recorded, on made-up rows. Return the tensor in y, or pass backend="eager".'
-        )
-
-    for tensor in made_up:
-        if tensor.requires_grad:
-            tensor.register_hook(refuse)
+        tensor = with_values(tensor)
+        is_plain = tensor.is_contiguous() and not (tensor.is_neg() or tensor.is_inference())
+        if tensor.numel() <= _MOST_COPIED or not (is_plain and tensor.is_cpu):
+            return tensor.clone()
+        alias = tensor.view_as(tensor)
+        alias.data = from_dlpack(tensor.detach())
+        return alias
 
 
 def storage_of(tensor: Tensor) -> UntypedStorage:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, Literal, NamedTuple, TypeVar
+from typing import Generic, Literal, NamedTuple, TypeAlias, TypeVar
 
+import torch
 from torch import Tensor
 
-from unpadded.compiler.ir import Node
+from unpadded.compiler.ir import Node, build
 from unpadded.compiler.refusal import Line
 
 T = TypeVar("T")
@@ -28,6 +29,44 @@ class Arguments(Generic[T]):
     @property
     def leaves(self) -> list[T]:
         return [*self.xs, *self.states, *self.statics]
+
+
+class Scalar:
+    """A float that a step hands to an op, or a tensor that it makes of Python's numbers."""
+
+    __slots__ = ("_bits", "value")
+
+    def __init__(self, value: float | Tensor) -> None:
+        self.value = value
+        # As numbers, 0.0 would equal -0.0, and no NaN would equal another.
+        self._bits = build.literal(value) if isinstance(value, Tensor) else float.hex(value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Scalar) and self._bits == other._bits
+
+    def __hash__(self) -> int:
+        return hash(self._bits)
+
+    def as_tensor(self) -> Tensor:
+        """With no axes, float64 takes on the other operand's dtype, as the float would."""
+        if isinstance(self.value, Tensor):
+            return self.value
+        return torch.scalar_tensor(self.value, dtype=torch.float64, device="cpu")
+
+
+# The input to record in place of the first, the second, ... use of a scalar.
+Lifted: TypeAlias = Mapping[tuple[Scalar, int], Tensor]
+
+
+class OpStream(NamedTuple):
+    """All that one run of a step asked of torch. Runs with equal `ops` can share a program."""
+
+    ops: tuple[Hashable, ...]
+    scalars: tuple[Scalar, ...]
+    tensors: list[Tensor]  # that the step reached by itself, in the order that it first used them
+
+    def is_same_run(self, other: OpStream) -> bool:
+        return self[:2] == other[:2] and [*map(id, self.tensors)] == [*map(id, other.tensors)]
 
 
 class Derived(NamedTuple):
@@ -51,7 +90,7 @@ class Trace:
     # For each of `ys + next_states` that is differentiable, the input that its gradient comes in.
     cotangents: list[Node | None]
     gradients: dict[Node, Node]
-    hides_errors: bool  # whether a NaN in a result may stand for an error of torch's
+    error_flag: Node | None  # true for a token at which torch would have raised
 
     @property
     def inputs(self) -> list[Node]:
@@ -67,7 +106,7 @@ class Recording(NamedTuple):
 
     trace: Trace
     captured: list[Tensor]  # the originals of `trace.weights`
-    touched: list[Tensor]  # those, and any others that it read but no result depends on
+    stream: OpStream
     inputs: dict[Node, Tensor]
     outputs: list[Tensor]
     gradients: dict[Node, Tensor]

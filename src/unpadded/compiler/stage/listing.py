@@ -1,4 +1,4 @@
-"""A staged loop as text."""
+"""A trace or a staged loop as text."""
 
 from __future__ import annotations
 
@@ -6,13 +6,47 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from unpadded.compiler.ir import Node, ancestors
+from unpadded.compiler.record import Trace
 from unpadded.compiler.stage.loop import Loop, Phase
 
-_HEADINGS = {
+_ONCE = "once a call"
+_HEADINGS: dict[Phase | None, str] = {
     Phase.BEFORE: "before the loop",
     Phase.LOOP: "in the loop",
     Phase.AFTER: "after the loop",
 }
+
+
+def list_trace(trace: Trace) -> str:
+    """A line for each node of the forward pass."""
+    names, nodes = _names(trace.outputs), ancestors(trace.outputs)
+    lines = [f"{_line(node, names):46}per {node.rate.name.lower()}" for node in nodes if node.args]
+    return "\n".join([*lines, f"return {', '.join(names[node] for node in trace.outputs)}"])
+
+
+def list_loop(loop: Loop, phases: Mapping[Node, Phase]) -> str:
+    """A line for each node, under the time at which it is computed."""
+    names, lines = _names(loop.nodes), dict[str, list[str]]()
+    for node in (node for node in loop.nodes if node.args):
+        phase = phases.get(node, phases.get(node.base, Phase.LOOP) if node.varies else None)
+        lines.setdefault(_HEADINGS.get(phase, _ONCE), []).append(_line(node, names))
+    pairs = zip(loop.states, loop.next_states, strict=True)
+    lines.setdefault(_HEADINGS[Phase.LOOP], []).extend(f"{a.name} = {names[b]}" for a, b in pairs)
+    blocks = ([f"{h}:", *lines[h]] for h in (_ONCE, *_HEADINGS.values()) if h in lines)
+    emitted = ", ".join(names[node] for node in loop.emitted) or "nothing"
+    return "\n".join([*map("\n  ".join, blocks), f"emit {emitted}"])
+
+
+def _names(roots: Iterable[Node]) -> dict[Node, str]:
+    nodes = ancestors(roots)
+    names = {node: f"%{at}" for at, node in enumerate(node for node in nodes if node.args)}
+    leaves = (node for node in nodes if not node.args)
+    return names | {n: "literal" if n.kind == "literal" else str(n.attr) for n in leaves}
+
+
+def _line(node: Node, names: Mapping[Node, str]) -> str:
+    what = node.op if node.kind == "map" else "matmul" if node.kind == "contract" else node.kind
+    return f"{names[node]}[{node.size}] = {what}({', '.join(names[arg] for arg in node.args)})"
 
 
 def summarize(loop: Loop, phases: Mapping[Node, Phase]) -> list[str]:
@@ -20,7 +54,7 @@ def summarize(loop: Loop, phases: Mapping[Node, Phase]) -> list[str]:
     once = (
         n for n in loop.nodes if n.args and n not in phases and n.kind != "view" and not n.varies
     )
-    parts = {"once a call": _count(once)}
+    parts = {_ONCE: _count(once)}
     for phase, heading in _HEADINGS.items():
         parts[heading] = _count(node for node in phases if phases[node] is phase)
     if loop.stored:

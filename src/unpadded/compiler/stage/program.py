@@ -29,15 +29,17 @@ class Backward(NamedTuple):
 
 
 class Program:
-    """A step, staged. Its forward results are the last states, and then the ys."""
+    """A step, staged. Its forward results are the last states, the ys, and any error flag."""
 
     def __init__(self, trace: Trace) -> None:
         self.states = trace.arguments.states
         ys, sources = len(trace.ys), list(trace.gradients)
-        graph = build.substitute([*trace.outputs, *trace.gradients.values()], trace.noise)
+        flags = [trace.error_flag] if trace.error_flag else []
+        graph = build.substitute([*trace.outputs, *trace.gradients.values(), *flags], trace.noise)
         graph = build.rewrite(graph, simplify)
-        outputs = graph[: len(trace.outputs)]
-        gradients = split_sliced_products(graph[len(outputs) :], keep=set(ancestors(outputs)))
+        outputs, flags = graph[: len(trace.outputs)], graph[len(graph) - len(flags) :]
+        gradients = graph[len(outputs) : len(graph) - len(flags)]
+        gradients = split_sliced_products(gradients, keep=set(ancestors(outputs)))
         # The backward pass may read a state that no output depends on.
         available = [*outputs, *self.states]
         saved = choose_saved(available, gradients, widest_value(ancestors(outputs)))
@@ -45,9 +47,10 @@ class Program:
             node: build.placeholder(f"saved {at}", node.size, node.dtype, Rate.TOKEN)
             for at, node in enumerate(saved)
         }
-        forward = Loop(trace.inputs, self.states, outputs[ys:], outputs[:ys], [], saved, False)
+        emitted = [*outputs[:ys], *flags]
+        forward = Loop(trace.inputs, self.states, outputs[ys:], emitted, [], saved, False)
         self.forward = forward.rewritten(list)
-        self.cotangents = [*trace.cotangents[ys:], *trace.cotangents[:ys]]
+        self.cotangents = [*trace.cotangents[ys:], *trace.cotangents[:ys], *[None] * len(flags)]
         self._gradients = dict(zip(sources, build.substitute(gradients, restored), strict=True))
         _check_opaque_work_leaves_the_loop(self._gradients)
         self.is_differentiable = bool(sources)

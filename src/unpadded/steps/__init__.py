@@ -1,0 +1,1 @@
+"""The compiled step, and finding the one that a Python callable has."""

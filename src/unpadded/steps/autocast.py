@@ -1,0 +1,33 @@
+"""The one rule for autocast: it is off inside a step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from unpadded._torch import is_autocasting
+from unpadded.backends.invariants import without_autocast
+from unpadded.compiler.record import Arguments
+from unpadded.steps.cache import reading_of
+from unpadded.steps.flat_step import FlatStep
+
+_HALF = {torch.float16, torch.bfloat16}
+
+
+@contextmanager
+def in_full_precision(step: FlatStep, leaves: Arguments[Any]) -> Iterator[Arguments[Any]]:
+    """A state that is rounded to half precision at every step drifts.
+
+    The arguments that autocast has made half are widened, unless the step's weights are half too.
+    """
+    device = leaves.xs[0].device
+    if is_autocasting(device) and any(leaf.dtype in _HALF for leaf in leaves.leaves):
+        weights = {t.dtype for t in reading_of(step.function)[1] if t.is_floating_point()}
+        if not weights or not weights <= _HALF:
+            parts = ([x.float() if x.dtype in _HALF else x for x in part] for part in leaves)
+            leaves = Arguments(*parts)
+    with without_autocast(device):
+        yield leaves

@@ -1,0 +1,176 @@
+"""`CompiledStep`, and the one way that any call finds one."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unpadded import _torch
+from unpadded.backends.batch import Batch
+from unpadded.compiler.record import Arguments, is_intercepting
+from unpadded.compiler.refusal import Circumstance, Failure, Refusal, is_about_values
+from unpadded.ragged import checked_offsets
+from unpadded.steps.autocast import in_full_precision
+from unpadded.steps.autograd import run_differentiably
+from unpadded.steps.cache import Binding, look_up
+from unpadded.steps.eager import Results, run_eagerly, run_first_step
+from unpadded.steps.executable import BACKENDS
+from unpadded.steps.flat_step import FlatStep, frame_of, uncompiled
+from unpadded.steps.pinned import Pinned
+from unpadded.steps.signature import signature_of, tokens_of
+from unpadded.steps.warning import warn_of_fallback, warn_once
+
+_NAMES = ("auto", *BACKENDS, "eager")
+_IS_WATCHED = "runs under torch.func, forward-mode AD, tracing, or a function or dispatch mode"
+
+
+class CompiledStep:
+    """A step, its program, and the weights that the program is to read. `compile` makes one.
+
+    Calling it runs one step, and it may be given to whatever takes a step.
+    """
+
+    def __init__(self, step: FlatStep, binding: Binding, requested: str) -> None:
+        self.__wrapped__, self.step, self.binding = step.function, step, binding
+        self.may_fall_back = requested == "auto"
+        self.pinned: Pinned | None = None
+        # The backend that runs it, and why a faster one does not.
+        self.backend, self.refusal = binding.executable.backend_for(requested)
+        if self.refusal and not self.may_fall_back:
+            raise self.refusal.as_error(step.name, requested, "torch")
+
+    def __call__(self, x: Any, state: Any, static: Any = None) -> tuple[Any, Any]:
+        """One step for each row: `(y, state)`, with gradients."""
+        if torch.compiler.is_dynamo_compiling():
+            return uncompiled(CompiledStep.__call__)(self, x, state, static)
+        if is_intercepting():  # it becomes a part of the step that calls it
+            return self.__wrapped__(x, state, *(() if static is None else (static,)))
+        step, batch, given = frame_of(self, x, state, static)
+        with in_full_precision(step, given) as leaves:
+            compiled = compiled_step_for(step, batch, leaves, "auto")
+            if isinstance(compiled, CompiledStep):
+                warn_of_shortfalls(compiled)
+                return step.build(*compiled.run(batch, leaves))
+            with falling_back(step, compiled, "auto"):
+                return step.build(*run_eagerly(step, batch, leaves))
+
+    def source(self) -> str:
+        """The forward loop as text: LLVM IR, a Triton kernel, or on `"torch"` a list of ops."""
+        return self.binding.executable.forward(self.backend).source()
+
+    def __repr__(self) -> str:
+        return f'CompiledStep({self.step.name}, backend="{self.backend}")'
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A CompiledStep holds machine code, and cannot be copied or pickled. Copy the step "
+            "that it was made from, and compile that."
+        )
+
+    def run(self, batch: Batch, leaves: Arguments[Any], recomputes: bool = False) -> Results:
+        """With `recomputes`, nothing is saved, and the backward pass first runs forward again."""
+        step, (executable, tensors, scalars, _, is_called, _) = self.step, self.binding
+        step.y_tree = executable.y_tree
+        if any(executable.ragged_axes):
+            pairs = zip(executable.ragged_axes, leaves.statics, strict=True)
+            offsets = {axis: checked_offsets(static) for axis, static in pairs if axis}
+            if not all(np.diff(offsets[axis]).all() for axis in executable.nonempty):
+                return run_eagerly(step, batch, leaves)  # for the step itself to raise its error
+            batch = Batch(batch.offsets, batch.reverse, batch.device, offsets)
+        if is_called:
+            run_first_step(step, batch, leaves)
+        statics = tokens_of(leaves.statics) if leaves.statics else ()
+        inputs = [*leaves.xs, *leaves.states, *statics, *tensors, *scalars]
+        try:
+            results = run_differentiably(self, batch, inputs, recomputes)
+        except Exception as error:
+            if not is_about_values(error):
+                raise
+            return self._run_past_an_error(batch, leaves, error)
+        if executable.trace.error_flag and _is_set(results.pop()):
+            return self._run_past_an_error(batch, leaves, None)
+        return results[len(leaves.states) :], results[: len(leaves.states)]
+
+    def _run_past_an_error(
+        self, batch: Batch, leaves: Arguments[Any], error: Exception | None
+    ) -> Results:
+        """Only the step's Python knows what follows an error: it may have an `except` for it."""
+        try:
+            results = run_eagerly(self.step, batch, leaves)
+        except Exception as own:
+            if error and is_about_values(own):  # for which torch has several types and wordings
+                raise error from None
+            raise
+        warn_of_fallback(self.step, "eager", Refusal("meets an error in this batch, and goes on"))
+        return results
+
+
+def compiled_step_for(
+    step: FlatStep, batch: Batch, leaves: Arguments[Any], backend: str
+) -> CompiledStep | Refusal | None:
+    """`None` if the call is eager by choice, or as it has nothing to compile yet."""
+    pinned = step.function.pinned if type(step.function) is CompiledStep else None
+    if pinned:
+        step.function, backend = pinned.function, pinned.backend if backend == "auto" else backend
+    backend = requested(backend)
+    # A scan within a step that is being recorded becomes part of that step.
+    if backend == "eager" or batch.tokens == 0 or is_intercepting():
+        answer: Any = None
+    elif _torch.is_transforming():
+        answer = Circumstance(_IS_WATCHED)
+    elif not isinstance(answer := signature_of(step, batch, leaves), Refusal):
+        if pinned:
+            answer = pinned.look_up(step, answer, batch, leaves)
+        else:
+            answer = look_up(step, answer, batch, leaves, is_exact=backend == "auto")
+    if type(answer) is Binding:
+        return CompiledStep(step, answer, backend)
+    if pinned:
+        pinned.check(step, leaves)
+    if answer and backend != "auto" and not isinstance(answer, Failure):
+        raise answer.as_error(step.name, backend, "eager")
+    return answer  # type: ignore[no-any-return]
+
+
+def requested(backend: str) -> str:
+    """`backend`, or for "auto", what the environment says that it means."""
+    name = "backend"
+    if backend == "auto":
+        name, backend = "UNPADDED_BACKEND", os.environ.get("UNPADDED_BACKEND") or "auto"
+    if backend not in _NAMES:
+        raise ValueError(f"{name} must be one of {', '.join(_NAMES)}, but is {backend!r}.")
+    return backend
+
+
+def warn_of_shortfalls(compiled: CompiledStep) -> None:
+    step, keeps = compiled.step, compiled.binding.keeps
+    if compiled.refusal:
+        warn_of_fallback(step, compiled.backend, compiled.refusal)
+    if keeps:
+        warn_once(
+            step,
+            f"{step.name} {keeps.action}, but is compiled, and so stores nothing there. "
+            f'{keeps.advice}, or pass backend="eager".',
+        )
+
+
+@contextmanager
+def falling_back(step: FlatStep, refusal: Refusal | None, backend: str) -> Iterator[None]:
+    """Around the eager run. A failure waits for it, since the step's own error would say more."""
+    if refusal and not isinstance(refusal, (Circumstance, Failure)):
+        warn_of_fallback(step, "eager", refusal)
+    yield
+    if isinstance(refusal, Failure):
+        if requested(backend) != "auto":
+            raise refusal.as_error(step.name, requested(backend), "eager")
+        warn_of_fallback(step, "eager", refusal)
+
+
+def _is_set(flags: Tensor) -> bool:
+    return not flags.is_meta and bool(flags.any())

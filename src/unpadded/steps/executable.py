@@ -1,0 +1,109 @@
+"""A step's program, with the backends that have made it ready to run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from unpadded import _torch
+from unpadded._tree import Tree
+from unpadded.backends.batch import Runner
+from unpadded.backends.torch_ops import TorchLoop
+from unpadded.backends.triton import TritonLoop
+from unpadded.compiler.record import OpStream, Sample, Trace, record_for_any_batch
+from unpadded.compiler.refusal import Failure, Refusal
+from unpadded.compiler.stage import Backward, Loop, Program
+from unpadded.steps.compiling import compiling
+from unpadded.steps.flat_step import FlatStep, as_failure
+
+
+def _native_loop(loop: Loop) -> Runner:
+    try:  # only now, so that everything else works where LLVM does not
+        from unpadded.backends.cpu import NativeLoop
+    except (ImportError, OSError) as error:
+        raise Refusal(f"cannot become native code on this system ({error})") from None
+    return NativeLoop(loop)
+
+
+_CPU = torch.device("cpu")
+BACKENDS: dict[str, Callable[[Loop], Runner]] = {
+    "native": _native_loop,
+    "torch": TorchLoop,
+    "triton": TritonLoop,
+}
+
+
+@dataclass(eq=False)
+class Executable:
+    """It holds nothing of the user's, so it can be cached, and shared by steps that are alike."""
+
+    trace: Trace
+    program: Program
+    device: torch.device
+    y_tree: Tree
+    features: list[torch.Size]  # of a row of each of the program's results
+    ragged_axes: Sequence[int]  # of each static, or 0
+    nonempty: list[int]  # the ragged axes that the step would refuse an empty sequence of
+    _runners: dict[tuple[str, Loop], Runner | Refusal] = field(default_factory=dict)
+    _backwards: dict[tuple[bool, ...], Backward] = field(default_factory=dict)
+
+    def backward(self, given: tuple[bool, ...]) -> Backward:
+        if given not in self._backwards:
+            with compiling():
+                self._backwards[given] = self.program.backward(given)
+        return self._backwards[given]
+
+    def runner(self, backend: str, loop: Loop) -> Runner | Refusal:
+        if (backend, loop) not in self._runners:
+            try:
+                with compiling():
+                    if (backend, loop) not in self._runners:  # or another thread has made it
+                        self._runners[backend, loop] = BACKENDS[backend](loop)
+            except Refusal as refusal:
+                self._runners[backend, loop] = refusal.without_frames()
+        return self._runners[backend, loop]
+
+    def forward(self, backend: str) -> Runner:
+        """On a backend that `backend_for` has given."""
+        return self.runner(backend, self.program.forward)  # type: ignore[return-value]
+
+    def backend_for(self, requested: str) -> tuple[str, Refusal | None]:
+        """The backend that was named, or for "auto" the fastest. With what ruled out the first."""
+        is_cpu = self.device == _CPU
+        backend = requested if requested != "auto" else "native" if is_cpu else "torch"
+        runner: Runner | Refusal
+        if backend == "native" and not is_cpu:
+            runner = Refusal(f"runs on {self.device}, and the native loop only on the CPU")
+        elif isinstance(runner := self.runner(backend, self.program.forward), TritonLoop):
+            runner = runner.refusal_on(self.device) or runner
+        return ("torch", runner) if isinstance(runner, Refusal) else (backend, None)
+
+
+def compile_executable(step: FlatStep, sample: Sample) -> tuple[Executable, list[Tensor], OpStream]:
+    """With the weights that it was recorded with, and the ops that it was recorded from."""
+    step, nonempty = step.like(step.function), set[int]()
+    with as_failure():
+        recording = record_for_any_batch(step.on_tensors(nonempty), sample)
+        check_tensors(recording.captured, sample.device)
+        trace, program = recording.trace, Program(recording.trace)
+    outputs = [output.shape[1:] for output in recording.outputs]
+    features = outputs[len(trace.ys) :] + outputs[: len(trace.ys)]
+    features += [torch.Size()] * bool(trace.error_flag)
+    assert step.y_tree is not None
+    executable = Executable(
+        trace, program, sample.device, step.y_tree, features, sample.ragged_axes, [*nonempty]
+    )
+    return executable, recording.captured, step.completed(recording.stream, nonempty)
+
+
+def check_tensors(tensors: Sequence[Tensor], device: torch.device) -> None:
+    for tensor in tensors:
+        if _torch.overrides_ops(type(tensor)):
+            action = f"uses a {type(tensor).__name__}, a subclass that has to see every op"
+            raise Refusal(action, "Use plain tensors")
+        if tensor.device != device and not (tensor.is_cpu and tensor.dim() == 0):
+            action = f"reads a tensor on {tensor.device}, while its inputs are on {device}"
+            raise Failure(action, "Move it before the scan")
