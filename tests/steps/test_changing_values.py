@@ -19,7 +19,7 @@ from torch.nn.utils import parametrizations
 
 import unpadded as up
 from reference import assert_close, assert_matches_reference, one_at_a_time, ragged, randn
-from unpadded.steps import cache
+from unpadded.steps import cache, search
 
 LENGTHS = [2, 0, 3]
 RATE = 0.5
@@ -301,8 +301,8 @@ def test_other_models_and_switching_back_and_forth_are_no_cause_for_a_warning():
 @pytest.mark.filterwarnings("ignore::unpadded.RecompileWarning")
 def test_cache_is_bounded(monkeypatch):
     monkeypatch.setattr(cache, "_entries", {})
-    for limit in ("MAX_KEYS", "MAX_ENTRIES", "MAX_VARIANTS"):
-        monkeypatch.setattr(cache, limit, 2)
+    for module, limit in [(cache, "MAX_KEYS"), (cache, "MAX_ENTRIES"), (search, "MAX_VARIANTS")]:
+        monkeypatch.setattr(module, limit, 2)
     for width, name, rate in itertools.product((1, 2, 3), "abc", range(5)):
         step = functools.partial(lambda _, rate, x, h: scaled(x, h, rate), name, rate)
         up.scan(step, torch.ones(1, 1, width), torch.ones(1, width), backend="torch")

@@ -171,7 +171,7 @@ def test_warm_call_neither_walks_nor_runs_the_step(make, monkeypatch):
         return up.scan(model, xs, model.init_state(1, torch.float32))[0]
 
     first = run()
-    monkeypatch.delattr(cache, "_Search")
+    monkeypatch.delattr(cache, "Search")
     assert torch.equal(run(), first)
 
 

@@ -199,6 +199,31 @@ def test_step_that_starts_to_keep_when_a_number_changes_is_seen():
     assert up.explain(cell, ragged(3), randn(10, 3)).backend == "native"
 
 
+def test_method_that_is_called_only_later_is_guarded_and_given_no_made_up_rows():
+    class Later(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.epoch, self.gain, self.log = 0, 1, None
+
+        def forward(self, x, h):
+            return h, (h + x if self.epoch == 0 else self.later(h + x))
+
+        def later(self, h):
+            self.log is None or self.log.append(h)
+            return h * self.gain
+
+    cell, xs, init = Later(), torch.ones(1, 2), torch.zeros(1)
+    for cell.epoch, cell.gain, total in [(0, 1, 2), (1, 1, 2), (1, 2, 6), (0, 2, 2), (1, 3, 12)]:
+        assert up.scan(cell, xs, init)[1] == total
+    cell = Later()
+    cell.log = []
+    up.scan(cell, xs, init)
+    cell.epoch = 1
+    with pytest.warns(up.FallbackWarning, match=r"step\.log"):
+        up.scan(cell, xs, init)
+    assert cell.log == [1, 2]
+
+
 def test_object_that_cannot_be_copied_is_given_made_up_rows_only_once():
     spy, xs = mock.Mock(), ragged(3, lengths=[4, 2])
 

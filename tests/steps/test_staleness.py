@@ -77,7 +77,17 @@ class Forwarding:
         self.items[name] = value
 
 
+class AttributeDict(dict):
+    __setattr__ = dict.__setitem__
+
+    def __getattr__(self, name):
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
 HOLDERS = {
+    "dict with attributes": AttributeDict,
     "dataclass with slots": Slotted,
     "made dataclass": dataclasses.make_dataclass("Config", [("gain", int, 1)]),
     "SimpleNamespace": types.SimpleNamespace,

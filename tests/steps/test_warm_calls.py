@@ -1,5 +1,6 @@
 """A warm call gives what a first call would, whatever came before it."""
 
+import itertools
 import sys
 
 import numpy as np
@@ -149,6 +150,20 @@ def python_calls(step):
 def test_what_lies_unused_beside_a_step_costs_nothing(monkeypatch):
     monkeypatch.setattr(cache, "_entries", {})
     assert len(python_calls(Neighbour(50_000))) == len(python_calls(Cell()))
+
+
+def test_what_only_other_methods_use_costs_nothing(monkeypatch):
+    class Model(Reader):
+        def step(self, x, state):
+            return Cell.forward(self, x.exp().log(), state)
+
+        def log(self):
+            return next(self.batches), self.vocabulary
+
+    monkeypatch.setattr(cache, "_entries", {})
+    model = Model(50_000)
+    model.batches = itertools.count()
+    assert Model.step.__code__ not in python_calls(model.step)
 
 
 def test_what_is_too_large_to_guard_costs_one_run_whatever_its_size():

@@ -51,16 +51,20 @@ def check(
     names = [
         name for key, part in tree.build(leaves).items() for name in flatten(part)[1].names(key)
     ]
-    function = step.__wrapped__ if isinstance(step, CompiledStep) else step
-    objects, routes = walk(function).objects()
+    reach = walk(step.__wrapped__ if isinstance(step, CompiledStep) else step)
     # A copy, so that the reference starts from the same values, and stores nothing in float64.
-    untouched = PrivateCopy(objects, routes, shares_tensors=True).step
-    known = {id(value): spell(route) for value, route in zip(objects, routes, strict=True)}
-    weights: dict[int, Tensor] = {}
+    untouched = PrivateCopy(*reach.objects(), shares_tensors=True).step
+    captured = [
+        pair for pair in zip(*reach.objects(), strict=True) if issubclass(type(pair[0]), Tensor)
+    ]
+    weights = [tensor for tensor, _ in captured]
+    sources = dict(zip(names, given, strict=True)) | {spell(route): t for t, route in captured}
+    sources = {name: tensor for name, tensor in sources.items() if tensor.requires_grad}
 
     def widened(tensor: Tensor) -> Tensor:
-        if id(tensor) in known or (tensor.is_leaf and tensor.requires_grad):
-            weights[id(tensor)] = tensor
+        is_new = tensor.is_leaf and not any(tensor is source for source in sources.values())
+        if is_new and tensor.requires_grad:  # in an object that the walk cannot see into
+            sources[f"weight {len(sources)}, of shape {list(tensor.shape)},"] = tensor
         return _widened(tensor)
 
     def run(step: Step, tensors: Sequence[Tensor], backend: str) -> dict[str, Tensor]:
@@ -85,16 +89,9 @@ def check(
         wide = [_widened(tensor) for tensor in given]
         with intercepting(widened, _call_in_float64):
             expected = run(untouched, wide, "eager")
-    sources = dict(zip(names, given, strict=True))
-    for tensor in (t for t in weights.values() if all(t is not own for own in given)):
-        name = known.get(id(tensor), f"a tensor of shape {list(tensor.shape)}")
-        sources[
-            name + "'" * sum(other.startswith(name) for other in sources) * (name in sources)
-        ] = tensor
-    sources = {name: tensor for name, tensor in sources.items() if tensor.requires_grad}
     for results in (actual, expected):
         results |= _gradients(results, sources)
-    precisions = (TOLERANCES.get(t.dtype, 0) for t in (*actual.values(), *given, *weights.values()))
+    precisions = (TOLERANCES.get(t.dtype, 0) for t in (*actual.values(), *given, *weights))
     allowed = max(precisions, default=0) if tolerance is None else tolerance
     for name, reference in expected.items():
         _compare(name, actual[name].detach().double(), reference.detach().double(), allowed)

@@ -7,9 +7,10 @@ from typing import Any
 from unpadded.compiler.refusal import Failure, Refusal
 from unpadded.errors import CompileError
 from unpadded.steps.autocast import in_full_precision
-from unpadded.steps.cache import Binding, look_up
+from unpadded.steps.cache import look_up
 from unpadded.steps.compiled import CompiledStep, requested, warn_of_shortfalls
 from unpadded.steps.eager import run_first_step
+from unpadded.steps.executable import Binding
 from unpadded.steps.flat_step import Step, frame_of
 from unpadded.steps.pinned import Pinned
 from unpadded.steps.signature import signature_of
@@ -57,10 +58,10 @@ def compile(
         signature = signature_of(flat, batch, leaves)
         answer: Any = signature
         if not isinstance(signature, Refusal):
-            answer = look_up(flat, signature, batch, leaves, is_exact=False)
+            answer = look_up(flat, signature, batch, leaves, must_store=False)
         if answer is None or isinstance(answer, Failure):  # lazy modules, or the step's own error
             run_first_step(flat, batch, leaves)
-            answer = answer or look_up(flat, signature, batch, leaves, is_exact=False)
+            answer = answer or look_up(flat, signature, batch, leaves, must_store=False)
         try:
             if not isinstance(answer, Binding):
                 raise answer or Refusal("has a lazy module that it does not call")

@@ -10,9 +10,7 @@ from unpadded.compiler.stage.listing import summarize
 from unpadded.recurrence.call import Call
 from unpadded.steps.autocast import in_full_precision
 from unpadded.steps.compiled import CompiledStep, compiled_step_for, requested
-from unpadded.steps.eager import run_first_step
 from unpadded.steps.flat_step import Step
-from unpadded.steps.reach import PrivateCopy, walk
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,24 +44,15 @@ def explain(
     flat, batch = call.step, call.batch
     with in_full_precision(flat, call.leaves) as leaves:
         compiled = compiled_step_for(flat, batch, leaves, backend)
-        if isinstance(compiled, Failure):  # which may be the step's own error
-            run_first_step(
-                flat.like(PrivateCopy(*walk(flat.function).objects()).step), batch, leaves
-            )
-            if requested(backend) != "auto":
-                raise compiled.as_error(flat.name, requested(backend), "eager")
-    chosen, refusal = (
-        (compiled.backend, compiled.refusal)
-        if isinstance(compiled, CompiledStep)
-        else ("eager", compiled)
-    )
-    lines = [f'{flat.name} runs on backend="{chosen}".']
-    if refusal:
-        lines.append(refusal.explain("leave it as it is"))
-    elif batch.tokens == 0:
-        lines.append("There are no tokens, so there is nothing to compile.")
     if isinstance(compiled, CompiledStep):
-        lines += _passes(compiled)
+        chosen, refusal, details = compiled.backend, compiled.refusal, _passes(compiled)
+    else:
+        chosen, refusal = "eager", compiled
+        details = ["There are no tokens, so there is nothing to compile."] * (batch.tokens == 0)
+    if isinstance(refusal, Failure) and requested(backend) != "auto":
+        raise refusal.as_error(flat.name, requested(backend), "eager")
+    reason = [refusal.explain("leave it as it is")] if refusal else []
+    lines = [f'{flat.name} runs on backend="{chosen}".', *reason, *details]
     if checkpoint:
         lines.append(
             f"The backward pass recomputes the forward pass, {checkpoint} steps at a time."

@@ -95,11 +95,10 @@ def _run(call: Call, leaves: Arguments[Any], checkpoint: int | None, backend: st
         if leaves.statics:
             return without_empty_sequences(compiled.run, batch, leaves)
         return compiled.run(batch, leaves)
-    is_shown = is_profiling() and not is_intercepting()
-    shown = (
-        torch.profiler.record_function(f"unpadded.scan({step.name})") if is_shown else nullcontext()
+    label = (
+        torch.profiler.record_function if is_profiling() and not is_intercepting() else nullcontext
     )
-    with falling_back(step, compiled, backend), shown:
+    with falling_back(step, compiled, backend), label(f"unpadded.scan({step.name})"):
         if checkpoint:
             return in_chunks(partial(run_eagerly_twice, step), checkpoint, batch, leaves)
         return run_eagerly(step, batch, leaves)

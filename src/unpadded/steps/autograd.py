@@ -15,7 +15,7 @@ from unpadded.backends.batch import Batch, Runner, owners_of
 from unpadded.compiler.noise import draw_seeds
 from unpadded.compiler.record import Derived
 from unpadded.compiler.refusal import Refusal
-from unpadded.steps.cache import Binding
+from unpadded.steps.executable import Binding
 from unpadded.steps.flat_step import FlatStep
 from unpadded.steps.replay import replay
 from unpadded.steps.warning import warn_of_fallback
@@ -75,8 +75,8 @@ class _Scan(_torch.Function):
             or any(map(_torch.is_special, grads))
             or _torch.is_transforming()
         ):
-            step, binding, is_exact = compiled.step, compiled.binding, compiled.may_fall_back
-            return None, None, None, *replay(step, binding, batch, inputs, grads, is_exact)
+            step, binding, must_store = compiled.step, compiled.binding, compiled.may_fall_back
+            return None, None, None, *replay(step, binding, batch, inputs, grads, must_store)
         return None, None, None, *_backward(compiled, batch, inputs, saved, grads)
 
 

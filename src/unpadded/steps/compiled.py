@@ -18,9 +18,9 @@ from unpadded.compiler.refusal import Circumstance, Failure, Refusal, is_about_v
 from unpadded.ragged import checked_offsets
 from unpadded.steps.autocast import in_full_precision
 from unpadded.steps.autograd import run_differentiably
-from unpadded.steps.cache import Binding, look_up
+from unpadded.steps.cache import look_up
 from unpadded.steps.eager import Results, run_eagerly, run_first_step
-from unpadded.steps.executable import BACKENDS
+from unpadded.steps.executable import BACKENDS, Binding
 from unpadded.steps.flat_step import FlatStep, frame_of, uncompiled
 from unpadded.steps.pinned import Pinned
 from unpadded.steps.signature import signature_of, tokens_of
@@ -128,7 +128,7 @@ def compiled_step_for(
         if pinned:
             answer = pinned.look_up(step, answer, batch, leaves)
         else:
-            answer = look_up(step, answer, batch, leaves, is_exact=backend == "auto")
+            answer = look_up(step, answer, batch, leaves, must_store=backend == "auto")
     if type(answer) is Binding:
         return CompiledStep(step, answer, backend)
     if pinned:

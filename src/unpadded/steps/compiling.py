@@ -19,9 +19,16 @@ lock = _torch.lock_that_survives_fork()
 
 @contextmanager
 def compiling() -> Iterator[None]:
-    grad_mode, hidden = torch.is_grad_enabled(), _torch.without_saved_tensor_hooks()
-    with _interruptible(), lock, hidden, _torch.without_transforms(), torch.inference_mode(False):
-        torch.set_grad_enabled(grad_mode)  # since leaving inference mode switches it on
+    grad_mode = torch.is_grad_enabled()
+    with (
+        _interruptible(),
+        lock,
+        _torch.without_saved_tensor_hooks(),
+        _torch.without_transforms(),
+        torch.inference_mode(False),
+        torch.set_grad_enabled(grad_mode),  # which the line above has switched on
+        torch.autograd.set_multithreading_enabled(False),  # or a GPU's backward runs elsewhere
+    ):
         yield
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -80,6 +81,17 @@ class Executable:
         elif isinstance(runner := self.runner(backend, self.program.forward), TritonLoop):
             runner = runner.refusal_on(self.device) or runner
         return ("torch", runner) if isinstance(runner, Refusal) else (backend, None)
+
+
+class Binding(NamedTuple):
+    """An executable, and what one step gives it."""
+
+    executable: Executable
+    tensors: list[Any]  # the step's own, which are the program's first weights
+    scalars: list[Tensor]  # the floats that have become inputs, which are its last
+    run: Hashable  # equal for steps that do the same to their tensors
+    is_called: bool  # whether the step's Python has to run too, for what it stores
+    keeps: Refusal | None  # what it would store at each step, but will not
 
 
 def compile_executable(step: FlatStep, sample: Sample) -> tuple[Executable, list[Tensor], OpStream]:

@@ -8,10 +8,11 @@ from contextlib import suppress
 from typing import Any
 
 from unpadded.backends.batch import Batch
-from unpadded.compiler.record import Arguments
+from unpadded.compiler.record import Arguments, OpStream
 from unpadded.compiler.refusal import Refusal
-from unpadded.steps.cache import Binding, look_up
+from unpadded.steps.cache import look_up
 from unpadded.steps.compiling import compiling
+from unpadded.steps.executable import Binding
 from unpadded.steps.flat_step import FlatStep, describe
 from unpadded.steps.reach import ALL_ITEMS, PrivateCopy, is_proxy, walk
 from unpadded.steps.rehearsal import Rehearsal
@@ -32,8 +33,8 @@ class Pinned:
         self._examples = [describe(leaf, batch.sequences) for leaf in leaves.leaves]
         with compiling():
             self.function = _snapshot(step, batch, leaves, binding)
-        self._bindings: dict[Hashable, Binding | Refusal | None] = {}
-        self._bindings[self._key(signature_of(step, batch, leaves))] = _without_effects(binding)
+        self._bindings: dict[Hashable, Binding] = {}
+        self._keep(signature_of(step, batch, leaves), binding)
 
     def check(self, step: FlatStep, leaves: Arguments[Any]) -> None:
         """Raises unless these arguments are like the examples, whose trees may differ in order."""
@@ -50,21 +51,19 @@ class Pinned:
     def look_up(
         self, step: FlatStep, signature: Hashable, batch: Batch, leaves: Arguments[Any]
     ) -> Binding | Refusal | None:
-        if not isinstance(binding := self._bindings.get(key := self._key(signature)), Binding):
-            self.check(step, leaves)
-            binding = look_up(step, signature, batch, leaves, is_exact=False)
-            binding = self._bindings[key] = _without_effects(binding)
-        return binding
+        if binding := self._bindings.get(self._key(signature)):
+            return binding
+        self.check(step, leaves)
+        answer = look_up(step, signature, batch, leaves, must_store=False)
+        return self._keep(signature, answer) if isinstance(answer, Binding) else answer
+
+    def _keep(self, signature: Hashable, binding: Binding) -> Binding:
+        # What the copy would store is for nobody to see.
+        self._bindings[self._key(signature)] = quiet = binding._replace(is_called=False, keeps=None)
+        return quiet
 
     def _key(self, signature: Hashable) -> Hashable:
         return signature, *[(t.requires_grad, t.dtype, t.is_cpu) for t in self._tensors]
-
-
-def _without_effects(binding: Any) -> Any:
-    """What the copy would store is for nobody to see."""
-    return (
-        binding._replace(is_called=False, keeps=None) if isinstance(binding, Binding) else binding
-    )
 
 
 def _snapshot(step: FlatStep, batch: Batch, leaves: Arguments[Any], binding: Binding) -> Any:
@@ -75,13 +74,11 @@ def _snapshot(step: FlatStep, batch: Batch, leaves: Arguments[Any], binding: Bin
     for value, route in zip(objects, routes, strict=True):
         if is_proxy(type(value)):
             with suppress(Exception):
-                deep[(*route, ALL_ITEMS)] = copy.deepcopy(value, memo)
+                deep[(*route, ALL_ITEMS)] = copy.deepcopy(value, dict(memo))
     function = PrivateCopy(objects, routes, shares_tensors=True, replacements=deep).step
     run = Rehearsal(step, PrivateCopy(*walk(function).objects()), sample)
-    tensors = set(map(id, run.stream().tensors)) if run.seen else set()
-    if not (
-        run.seen and run.seen.stream[:2] == binding.run and tensors >= {*map(id, binding.tensors)}
-    ):
+    stream = run.stream() if run.seen else OpStream((), (), [])
+    if stream[:2] != binding.run or not memo.keys() <= {*map(id, stream.tensors)}:
         action = "computes something else on a copy of its objects, so its values cannot be kept"
         raise Refusal(action)
     return function

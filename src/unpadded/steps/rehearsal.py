@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import gc
+import sys
 from collections.abc import Hashable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -20,7 +21,6 @@ from unpadded.steps.reach import (
     Change,
     PrivateCopy,
     Route,
-    Walk,
     spell,
     walk,
 )
@@ -50,6 +50,9 @@ class Rehearsal:
             self.seen = self._step.observe(sample)
         except Refusal as refusal:
             self.refusal = refusal.without_frames()
+        if copy.sprung:
+            action = f"uses {spell(copy.sprung)}, which may change from one call to the next"
+            self.seen, self.refusal = None, Failure(action)
         self.changes = list(copy.changes())
 
     @property
@@ -79,7 +82,7 @@ class Rehearsal:
 def effects_of(step: FlatStep, first: Rehearsal, sample: Sample, is_set_up: bool) -> Effects:
     if not first.seen:
         # With no change to protect the user from, the step itself can show if the copy is at fault.
-        if isinstance(first.refusal, Failure) and not first.changes:
+        if isinstance(first.refusal, Failure) and not (first.changes or first.copy.sprung):
             with suppress(Refusal):
                 step.observe(sample)
                 return Effects()
@@ -117,13 +120,25 @@ def effects_of(step: FlatStep, first: Rehearsal, sample: Sample, is_set_up: bool
     return Effects(None, keeps, bool(once), bool(stored) and not kept, rewritten, writes=True)
 
 
-def has_escaped(reach: Walk, run: Rehearsal) -> bool:
+def has_escaped(run: Rehearsal) -> bool:
     """Whether an object that could not be copied has kept one of the run's tensors."""
-    if reach.is_complete or not run.seen:
-        return False
-    if run.seen.from_rows:
+    if run.seen and run.seen.from_rows:
         gc.collect()
-    return bool(run.seen.from_rows)
+    return bool(run.seen and run.seen.from_rows)
+
+
+@contextmanager
+def noting_calls() -> Iterator[set[int] | None]:
+    """The ids of the code that this thread runs, or `None` if a profiler is in the way."""
+    if sys.getprofile():
+        yield None
+        return
+    called: set[int] = set()
+    try:
+        sys.setprofile(lambda frame, event, _: called.add(id(frame.f_code)))
+        yield called
+    finally:
+        sys.setprofile(None)
 
 
 def _routes(changes: list[Change]) -> frozenset[Route]:

@@ -17,8 +17,9 @@ from unpadded.compiler.ir.evaluate import Rows, evaluate
 from unpadded.compiler.noise import SEED
 from unpadded.compiler.record import Arguments, Trace, call_unchanged, intercepting
 from unpadded.ragged import Ragged
-from unpadded.steps.cache import Binding, look_up
+from unpadded.steps.cache import look_up
 from unpadded.steps.eager import Leaves, Results, run_eagerly
+from unpadded.steps.executable import Binding
 from unpadded.steps.flat_step import FlatStep
 from unpadded.steps.signature import signature_of
 
@@ -29,7 +30,7 @@ def replay(
     batch: Batch,
     inputs: Sequence[Tensor],
     grads: Sequence[Tensor | None],
-    is_exact: bool,
+    must_store: bool,
 ) -> list[Tensor | None]:
     """`then` and `inputs` are those of the forward pass."""
     trace, axes = then.executable.trace, then.executable.ragged_axes
@@ -42,7 +43,7 @@ def replay(
             Ragged.from_offsets(static, batch.ragged_axes[axis]) if axis else static
             for static, axis in zip(leaves.statics, axes, strict=True)
         ]
-        now = look_up(step, signature_of(step, batch, leaves), batch, leaves, is_exact)
+        now = look_up(step, signature_of(step, batch, leaves), batch, leaves, must_store)
     if not isinstance(now, Binding) or now.run != then.run:
         raise RuntimeError(
             f"A second derivative has to run {step.name} again, but a Python value that it reads "

@@ -15,7 +15,7 @@ from unpadded.compiler.record import Sample
 from unpadded.compiler.refusal import Refusal, callers_level
 from unpadded.errors import FallbackWarning, RecompileWarning
 from unpadded.steps.flat_step import FlatStep
-from unpadded.steps.reach import ATOMS, MAX_ITEMS, Route, kind_of, spell, walk
+from unpadded.steps.reach import ATOMS, MAX_ITEMS, Route, Walk, kind_of, spell
 
 RECOMPILES_BEFORE_WARNING = 4
 _ADVICE = {
@@ -51,8 +51,8 @@ def warn_of_fallback(step: FlatStep, backend: str, refusal: Refusal) -> None:
     warn_once(step, f"running {step.name} {how}. {reason}", FallbackWarning)
 
 
-def count_compile(step: FlatStep, sample: Sample) -> None:
-    history, reach = _histories.setdefault(kind_of(step.function), _History()), walk(step.function)
+def count_compile(step: FlatStep, sample: Sample, reach: Walk) -> None:
+    history = _histories.setdefault(kind_of(step.function), _History())
     values = dict(zip(reach.routes, map(_summary, reach.values), strict=True))
     for name, tensor in zip(sample.names.leaves, sample.tensors.leaves, strict=True):
         values[name,] = "shape", tensor.shape[1:]

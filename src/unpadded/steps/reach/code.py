@@ -49,6 +49,11 @@ def is_pure(native_function: Any) -> bool:
     return origin_of(module) == "library" and native_function.__name__ not in READS_ANYTHING
 
 
+def is_idle(function: types.FunctionType, called: Set[int] | None) -> bool:
+    """Whether its code is not among those that were `called`, by id, if that is known."""
+    return called is not None and id(function.__code__) not in called
+
+
 def has_users_code(cls: type) -> bool:
     return any(origin_of(base.__module__) == "user" for base in cls.__mro__)
 
@@ -60,9 +65,9 @@ def runs_library_code(cls: type) -> bool:
 
 
 def is_proxy(cls: type) -> bool:
-    """Whether code of its own finds its attributes, as a configuration's often does."""
+    """Whether code of its own finds its attributes, and in more than a dict of them."""
     finders = (getattr(cls, name, None) for name in ("__getattr__", "__getattribute__"))
-    return types.FunctionType in map(type, finders) and not issubclass(cls, nn.Module)
+    return types.FunctionType in map(type, finders) and not issubclass(cls, (nn.Module, dict))
 
 
 def members_that_may_run(cls: type, names: Set[str], is_instantiated: bool) -> set[str]:

@@ -5,12 +5,15 @@ from __future__ import annotations
 import array
 import contextlib
 import functools
+import io
+import operator
 import pickle
 import random
 import threading
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque, namedtuple
+from collections.abc import Iterator
 from itertools import compress
 from typing import Any
 
@@ -70,6 +73,13 @@ def is_native_function(value: Any) -> bool:
     if type(value) is types.BuiltinFunctionType:
         return value.__self__ is None or type(value.__self__) is types.ModuleType
     return type(value) in (types.MethodDescriptorType, types.WrapperDescriptorType, np.ufunc)
+
+
+def is_stream(value: Any) -> bool:
+    """A queue or an iterator, which cannot be copied, and is changed by any use."""
+    if issubclass(type(value), Iterator) and not issubclass(type(value), io.IOBase):
+        return operator.length_hint(value, 1) > 0
+    return type(value).__name__.endswith("Queue")
 
 
 def are_numbers(value: Any) -> bool:

@@ -10,9 +10,9 @@ import functools
 import types
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import is_
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +28,7 @@ _METACLASSES = (type, abc.ABCMeta, type(torch.autograd.Function))
 # What a class makes for itself, and what would act on the world for a copy.
 _NOT_COPIED = {"__dict__", "__weakref__", "_abc_impl", "_backward_cls"}
 _NOT_COPIED |= {"__del__", "__init_subclass__"}
+_USES = ("__next__", "__iter__", "__getattr__")
 _NEEDED_AT_ONCE = ("__module__", "__slots__", "__orig_bases__")
 
 
@@ -44,6 +45,9 @@ class PrivateCopy:
     Functions get globals and closures of their own, and the user's classes get twins. A tensor is
     copied without its data, or with `shares_tensors`, not at all. A container of more than `most`
     items is shared. `replacements` go to their routes in the copy.
+
+    A *trap* stands for what has not been copied and must not be used: a function that was not
+    among those `called`, and with `traps_streams`, a queue or an iterator.
     """
 
     def __init__(
@@ -53,10 +57,14 @@ class PrivateCopy:
         *,
         most: float = float("inf"),
         shares_tensors: bool = False,
+        traps_streams: bool = False,
+        called: frozenset[int] | None = None,
         replacements: Mapping[Route, Any] = types.MappingProxyType({}),
     ) -> None:
         self._routes = dict(zip(map(id, objects), routes, strict=True))
         self._most, self._shares_tensors, self._replacements = most, shares_tensors, replacements
+        self._traps_streams, self._called = traps_streams, called
+        self.sprung: Route | None = None  # the trap that the step has run into
         self._objects = objects  # so that no id is used twice
         self._copies: dict[int, Any] = {}  # by the id of the original
         self._originals: dict[int, Tensor] = {}
@@ -109,7 +117,9 @@ class PrivateCopy:
         """What can change is copied shallowly here, and given the copies of its contents later."""
         cls, twin = type(value), value
         if cls is types.FunctionType:
-            twin = self._function(value)
+            twin = self._trap(route) if code.is_idle(value, self._called) else self._function(value)
+        elif self._traps_streams and holders.is_stream(value) and not code.has_users_code(cls):
+            return type("Trap", (), dict.fromkeys(_USES, self._trap(route)))()
         elif cls is types.ModuleType and id(vars(value)) in self._routes:
             twin = types.ModuleType(value.__name__)
         elif cls is functools.partial:
@@ -136,6 +146,13 @@ class PrivateCopy:
         if twin is not value and hasattr(value, "__dict__"):
             self._share_fields(value, twin, route)
         return twin
+
+    def _trap(self, route: Route) -> Callable[..., NoReturn]:
+        def spring(*_: Any, **__: Any) -> NoReturn:
+            self.sprung = route
+            raise RuntimeError("A private copy of the step may not use this.")
+
+        return spring
 
     def _held(self, holder: T, route: Route) -> T:
         self._holders.append((route, holder))

@@ -9,12 +9,9 @@ from __future__ import annotations
 
 import enum
 import importlib.util
-import io
-import operator
 import sys
 import types
-from collections.abc import Collection, Iterable, Iterator
-from itertools import pairwise
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -24,26 +21,38 @@ from unpadded.steps.reach import code, holders
 from unpadded.steps.reach.code import origin_of
 from unpadded.steps.reach.guard import GuardWriter
 from unpadded.steps.reach.holders import ATOMS, CONTAINERS, MAX_ITEMS, NUMBERS, SETTINGS
-from unpadded.steps.reach.routes import ALL_ITEMS, Route, spell
+from unpadded.steps.reach.routes import ALL_ITEMS, Route
 
 MAX_VALUES = 4000
 
 
-def walk(step: Any, ignored: Collection[Route] = (), limit: int = MAX_VALUES) -> Walk:
-    """What lies at the routes that are `ignored` is not guarded."""
+def walk(
+    step: Any,
+    ignored: frozenset[Route] = frozenset(),
+    called: frozenset[int] | None = None,
+    limit: int = MAX_VALUES,
+) -> Walk:
+    """It leaves out the routes that are `ignored`, and looks only into code that was `called`."""
     names = set(code.CALLED_BY_TORCH)
-    while not (done := Walk(step, names, ignored, limit)).mentioned <= names:
+    while not (done := Walk(step, names, ignored, called, limit)).mentioned <= names:
         names = names | done.mentioned
     return done
 
 
 class Walk(GuardWriter):
-    def __init__(self, step: Any, names: set[str], ignored: Collection[Route], limit: int) -> None:
+    def __init__(
+        self,
+        step: Any,
+        names: set[str],
+        ignored: frozenset[Route],
+        called: frozenset[int] | None,
+        limit: int,
+    ) -> None:
         super().__init__(step)
         self.mentioned: set[str] = set()
         self.is_complete = True
         self.uncopyable: str | None = None  # what the step does that no copy can stand in for
-        self._names, self._ignored, self._limit = names, ignored, limit
+        self.ignored, self.called, self._names, self._limit = ignored, called, names, limit
         self._sees_all = not names.isdisjoint(code.REFLECTION)
         self._taken: set[Any] = set()
         self._pending = [0]
@@ -54,7 +63,7 @@ class Walk(GuardWriter):
                 self.is_complete = False  # the object is unlike others of its kind
 
     def _add(self, value: Any, route: Route, expression: str, *constants: Any) -> None:
-        if route not in self._ignored:
+        if route not in self.ignored:
             self._pending.append(self.read(value, route, expression, *constants))
         elif type(value) in NUMBERS:
             self.numbers.append(f"v{self.read(value, route, expression, *constants)} == 0")
@@ -77,7 +86,7 @@ class Walk(GuardWriter):
             f"v{at}.__dict__" if isinstance(holder, type) else f"v{at}",
             holders.contents(holder),
         )
-        ignored = {other[-1] for other in self._ignored if other[:-1] == route}
+        ignored = {other[-1] for other in self.ignored if other[:-1] == route}
         if takes_all and len(held) > MAX_ITEMS:
             self.is_complete = takes_all = False
         wanted = {*names, *(held if takes_all else ())}
@@ -90,7 +99,7 @@ class Walk(GuardWriter):
             self._add(held[key], (*route, key), f"{v}[{{}}]", key)
 
     def _fields(self, at: int, names: Iterable[str], takes_all: bool = False) -> None:
-        if (fields := vars(self.values[at])) or self._ignored:
+        if (fields := vars(self.values[at])) or self.ignored:
             self._entries(self._part(at, "__dict__", fields, f"v{at}.__dict__"), names, takes_all)
         else:  # as for most tensors and functions
             self.test(f"not v{at}.__dict__")
@@ -138,6 +147,8 @@ class Walk(GuardWriter):
     def _function(self, at: int, function: types.FunctionType) -> None:
         scope, origin = function.__globals__, origin_of(function.__globals__.get("__name__"))
         self.test_is(f"v{at}.__code__", function.__code__)
+        if code.is_idle(function, self.called):
+            return self._fields(at, self._names)
         self.is_complete &= origin != "system"
         for number, cell in enumerate(function.__closure__ or ()):
             route = (*self.routes[at], "__closure__", function.__code__.co_freevars[number])
@@ -194,7 +205,7 @@ class Walk(GuardWriter):
             self._attributes(at, ("name", "value"))
             self._fields(at, self._names)
         elif not is_open:
-            self._opaque(at, value)
+            self.is_complete = False
         elif issubclass(cls, Tensor):
             self._tensor(at, value)
         elif issubclass(cls, nn.Module):
@@ -210,18 +221,6 @@ class Walk(GuardWriter):
                 self._fields(at, self._names, takes_all)
             if base in CONTAINERS:
                 self._items(at, value, base)
-
-    def _opaque(self, at: int, value: Any) -> None:
-        self.is_complete, cls, route = False, type(value), self.routes[at]
-        if issubclass(cls, Iterator) and not issubclass(cls, io.IOBase):
-            is_stream = operator.length_hint(value, 1) > 0
-            self.test(f"({{}}(v{at}, 1) > 0) is {is_stream}", operator.length_hint)
-        else:
-            is_stream = cls.__name__.endswith("Queue")
-        # Reflection leads to much that the step has no use for.
-        is_named = all(b in self._names for a, b in pairwise(route) if a == "__dict__")
-        if is_stream and is_named:
-            self.uncopyable = f"uses {spell(route)}, which may change from one call to the next"
 
     def _tensor(self, at: int, tensor: Tensor) -> None:
         if not (nn.parameter.is_lazy(tensor) or tensor.is_nested):
@@ -257,11 +256,11 @@ class Walk(GuardWriter):
 
     def _items(self, at: int, container: Any, base: Any) -> None:
         route, v = self.routes[at], f"v{at}"
-        if (*route, ALL_ITEMS) in self._ignored:
+        if (*route, ALL_ITEMS) in self.ignored:
             self.numbers.append(f"len({v}) == 0")
         elif base.__len__(container) > MAX_ITEMS:
             self.is_complete = False
-        elif holders.are_numbers(container) and all(r[:-1] != route for r in self._ignored):
+        elif holders.are_numbers(container) and all(r[:-1] != route for r in self.ignored):
             self.test(f"{{}}({v})", holders.are_numbers)
             self.numbers.append(v)
         else:
