@@ -27,7 +27,8 @@ Op: TypeAlias = "torch._ops.OpOverload[..., Any]"
 
 without_function_modes = torch._C.DisableTorchFunction
 without_transforms = temporarily_clear_interpreter_stack
-MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
+MODULE_TENSORS = ("_parameters", "_buffers")
+MODULE_MEMBERS = (*MODULE_TENSORS, "_modules")
 MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 MODULE_FIELDS = vars(nn.Module()).keys() - {"training"}
 GLOBAL_HOOKS = [getattr(torch.nn.modules.module, f"_global{name}") for name in MODULE_HOOKS]

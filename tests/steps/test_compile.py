@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import gc
 import types
+import weakref
 
 import pytest
 import torch
@@ -235,3 +237,41 @@ def test_source(cell, backend, text):
 def test_copying_says_what_to_do_instead(cell):
     with pytest.raises(TypeError, match="compile that"):
         copy.deepcopy(compiled_from(functools.partial(cell)))
+
+
+def test_parameters_and_buffers_that_are_replaced_are_followed():
+    norm = nn.BatchNorm1d(3).eval()
+    compiled = up.compile(lambda x, h: (h, norm(x + h)), torch.zeros(1, 3), torch.zeros(1, 3))
+    x, h = torch.randn(2, 3), torch.randn(2, 3)
+    compiled(x, h)
+    norm.double().float().running_mean.add_(1)
+    torch.testing.assert_close(compiled(x, h)[1], norm(x + h))
+    norm.weight = nn.Parameter(torch.randn(3))
+    for backend in BACKENDS:
+        torch.testing.assert_close(
+            up.scan(compiled, x[:, None], h, backend=backend)[1], norm(x + h)
+        )
+
+
+def test_second_derivative_of_a_step_that_would_keep_its_state():
+    def step(x, h):
+        kept.last = h
+        return h, (h * x).tanh()
+
+    kept, x, h = types.SimpleNamespace(), randn(2, 3).requires_grad_(), randn(2, 3)
+    with pytest.warns(UserWarning, match="stores nothing"):
+        compiled = up.compile(step, x, h)
+    assert torch.autograd.gradgradcheck(lambda x: compiled(x, h)[1], [x])
+
+
+def test_a_refusal_keeps_no_model_alive():
+    class Mixing(nn.Linear):
+        def forward(self, x, h):
+            return h, super().forward(h - x.mean(0))
+
+    cell = Mixing(3, 3)
+    with pytest.raises(up.CompileError, match="mixes the rows"):
+        up.compile(cell, torch.zeros(1, 3), torch.zeros(1, 3))
+    alive, cell = weakref.ref(cell), None
+    gc.collect()
+    assert alive() is None

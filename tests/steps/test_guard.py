@@ -19,6 +19,7 @@ import unpadded as up
 from benchmarks.cells import GRU, LSTM
 from unpadded.steps import cache
 from unpadded.steps.reach import walk
+from unpadded.steps.reach.walk import MAX_VALUES
 
 SOURCE = """
 class Base(nn.Module):
@@ -157,8 +158,8 @@ def test_what_cannot_be_seen_into_leaves_the_walk_incomplete(held):
 
 def test_walk_stops_in_a_graph_that_is_too_large():
     chain = functools.reduce(lambda rest, _: [rest], range(10**5), None)
-    reach = walk(lambda x, h: chain, limit=100)
-    assert not reach.is_complete and len(reach.values) < 200
+    reach = walk(lambda x, h: chain)
+    assert not reach.is_complete and len(reach.values) < 2 * MAX_VALUES
 
 
 @pytest.mark.parametrize("make", [LSTM, GRU, up.nn.LSTM])

@@ -4,6 +4,7 @@ import collections
 import functools
 import gc
 import itertools
+import os
 import queue
 import sys
 import types
@@ -160,6 +161,7 @@ WAYS_TO_KEEP = [
     ("h = Logs.apply(h)", "", "LOG"),
     ("pass", "cell.hh.register_forward_hook(keep)", "cell.hh.kept"),
     ("pass", "cell.hh.register_forward_hook(lambda *a, f=LOG.append: f(a[2]))", "LOG"),
+    ("pass", "cell.hh.register_forward_hook(lambda *a: LOG.append(a[2]))", "LOG"),
     ("pass", "cell.hh.register_full_backward_hook(lambda _, __, g: LOG.append(g[0]))", "LOG"),
     ("pass", "everywhere(lambda module, _, y: LOG.append(y[0]))", "LOG"),
 ]
@@ -197,6 +199,46 @@ def test_step_that_starts_to_keep_when_a_number_changes_is_seen():
     assert [len(h) for h in cell.log] == [2, 2, 1, 1]
     cell.time = 0.0
     assert up.explain(cell, ragged(3), randn(10, 3)).backend == "native"
+
+
+def test_step_that_starts_to_add_to_a_long_list_is_seen():
+    cell = type("Cell", (Stateful,), {})("self.time > 1 and self.log.append(h)")
+    cell.log += [None] * 1000
+    up.scan(cell, ragged(3, lengths=[4, 2]), randn(2, 3))
+    cell.time = 2.0
+    with pytest.warns(up.FallbackWarning, match=r"step\.log"):
+        up.scan(cell, ragged(3, lengths=[4, 2]), randn(2, 3))
+    assert [len(h) for h in cell.log[1000:]] == [2, 2, 1, 1]
+
+
+def test_hook_deep_in_a_step_that_is_not_fully_guarded_is_seen():
+    layers = [nn.Sequential(nn.Linear(3, 3), nn.Tanh()).double() for _ in range(12)]
+    tower, xs, seen = nn.Sequential(*layers), ragged(3, lengths=[4, 2]), []
+
+    def step(x, h):
+        return h, tower(h + x) * int(os.environ.get("UNSET", "1"))
+
+    up.scan(step, xs, randn(2, 3), backend="torch")
+    layers[-1][0].register_forward_hook(lambda _, __, y: seen.append(y))
+    with pytest.warns(up.FallbackWarning, match="keeps what it computes in seen"):
+        up.scan(step, xs, randn(2, 3))
+    assert [len(y) for y in seen] == [2, 2, 1, 1]
+
+
+def test_the_large_batch_that_tests_a_step_leaves_no_trace():
+    cell = Stateful("self.t = max(self.t, len(x))")
+    cell.t = 8
+    up.scan(cell, ragged(3, lengths=[4, 2]), randn(2, 3))
+    assert cell.t == 8
+
+
+def test_counting_the_first_call_draws_no_random_numbers():
+    cell = Stateful("self.t += 1; h = torch.dropout(h, 0.5, True)")
+    xs, init, results = ragged(3, lengths=[4, 2]), randn(2, 3), []
+    for _ in range(2):
+        torch.manual_seed(0)
+        results.append(up.scan(cell, xs, init)[1])
+    assert torch.equal(*results)
 
 
 def test_method_that_is_called_only_later_is_guarded_and_given_no_made_up_rows():

@@ -413,3 +413,32 @@ def test_value_that_is_found_by_the_identity_of_an_object():
     cell, gains = Cell(), {}
     for gains[id(cell)] in (2.0, 3.0, 4.0):
         check(lambda x, h: (h, h * gains.get(id(cell), 1.0) + x))
+
+
+def test_field_that_a_pattern_takes_by_position():
+    settings = Slotted()
+
+    def read():
+        match settings:
+            case Slotted(value):
+                return value
+
+    assert_follows(read, functools.partial(setattr, settings, "gain"))
+
+
+def test_slot_that_is_named_like_a_keyword():
+    settings = type("Settings", (), {"__slots__": ("lambda",)})()
+    assert_follows(
+        lambda: getattr(settings, "lambda"), functools.partial(setattr, settings, "lambda")
+    )
+
+
+def test_step_that_reads_a_weights_gradient_runs_eagerly():
+    weight = torch.ones(1, requires_grad=True)
+
+    def step(x, h):
+        return h, h + x * (weight if weight.grad is None else weight.grad)
+
+    with pytest.warns(up.FallbackWarning, match="reads a weight's gradient"):
+        up.scan(step, torch.ones(1, 3), torch.zeros(1))[1].backward()
+    assert up.scan(step, torch.ones(1, 3), torch.zeros(1))[1] == 9

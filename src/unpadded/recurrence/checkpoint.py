@@ -13,7 +13,7 @@ from unpadded._torch import version_of
 from unpadded.backends.batch import Batch, inverse
 from unpadded.compiler.record import Arguments
 from unpadded.ragged.offsets import IndexArray, offsets_from_lengths
-from unpadded.steps.cache import reading_of
+from unpadded.steps.cache import guard_and_values
 from unpadded.steps.eager import Leaves, Results, join, run_eagerly, split, take
 from unpadded.steps.flat_step import FlatStep
 
@@ -67,7 +67,7 @@ def run_eagerly_twice(step: FlatStep, batch: Batch, leaves: Arguments[Any]) -> R
 
 
 def _all_that_is_read(step: FlatStep) -> object:
-    guard, tensors, numbers = reading_of(step.function)
+    guard, tensors, numbers = guard_and_values(step.function)
     return guard, numbers, [(id(tensor), version_of(tensor)) for tensor in tensors]
 
 

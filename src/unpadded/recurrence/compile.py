@@ -8,10 +8,10 @@ from unpadded.compiler.refusal import Failure, Refusal
 from unpadded.errors import CompileError
 from unpadded.steps.autocast import in_full_precision
 from unpadded.steps.cache import look_up
-from unpadded.steps.compiled import CompiledStep, requested, warn_of_shortfalls
+from unpadded.steps.compiled import CompiledStep, resolve_backend, warn_of_shortfalls
 from unpadded.steps.eager import run_first_step
 from unpadded.steps.executable import Binding
-from unpadded.steps.flat_step import Step, frame_of
+from unpadded.steps.flat_step import Step, single_step_call
 from unpadded.steps.pinned import Pinned
 from unpadded.steps.signature import signature_of
 
@@ -36,7 +36,8 @@ def compile(
 
     Its weights are the step's own tensors: it reads them at each call, and gradients reach them.
     Its Python values, `training` included, stay as they are now, on every backend. So a call
-    checks nothing but its arguments.
+    checks nothing but its arguments. The clock, files and the environment are not Python values,
+    and a step to be compiled should not read them.
 
     Args:
         step: As for `scan`.
@@ -53,23 +54,27 @@ def compile(
     if precision != "float32":
         raise ValueError(f'precision must be "float32", but is {precision!r}.')
     function = step.__wrapped__ if isinstance(step, CompiledStep) else step
-    (flat, batch, given), backend = frame_of(function, x, state, static, True), requested(backend)
+    (flat, batch, given), backend = (
+        single_step_call(function, x, state, static, True),
+        resolve_backend(backend),
+    )
     with in_full_precision(flat, given) as leaves:
         signature = signature_of(flat, batch, leaves)
         answer: Any = signature
         if not isinstance(signature, Refusal):
-            answer = look_up(flat, signature, batch, leaves, must_store=False)
+            answer = look_up(flat, signature, batch, leaves, keeps_effects=False)
         if answer is None or isinstance(answer, Failure):  # lazy modules, or the step's own error
             run_first_step(flat, batch, leaves)
-            answer = answer or look_up(flat, signature, batch, leaves, must_store=False)
+            answer = answer or look_up(flat, signature, batch, leaves, keeps_effects=False)
         try:
             if not isinstance(answer, Binding):
-                raise answer or Refusal("has a lazy module that it does not call")
-            pinned = Pinned(flat, batch, leaves, answer, backend)
+                raise (
+                    answer or Refusal("has a lazy module that it does not call")
+                ).without_frames()
+            pinned = Pinned(flat, batch, leaves, answer)
         except Refusal as refusal:
             reason = refusal.explain("give it to scan as it is")
             raise CompileError(f"{flat.name} cannot be compiled. {reason}") from None
-    compiled = CompiledStep(flat.like(pinned.function), answer, backend.replace("eager", "torch"))
-    compiled.pinned = pinned
+    compiled = CompiledStep(flat.like(pinned.function), answer, backend, False, pinned)
     warn_of_shortfalls(compiled)
     return compiled

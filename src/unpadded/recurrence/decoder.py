@@ -15,8 +15,8 @@ from unpadded._torch import is_autocasting
 from unpadded._tree import flatten
 from unpadded.compiler.record import Arguments
 from unpadded.ragged import Ragged
-from unpadded.steps.compiled import CompiledStep, compiled_step_for, requested
-from unpadded.steps.flat_step import FlatStep, Step, single_tokens
+from unpadded.steps.compiled import CompiledStep, compiled_step_for, resolve_backend
+from unpadded.steps.flat_step import FlatStep, Step, check_pair, single_tokens
 
 
 class Decoder:
@@ -42,7 +42,7 @@ class Decoder:
     @cached
     def _compiled(self) -> CompiledStep | None:
         leaves = Arguments([self._tokens], self._states, self._statics)
-        is_native = requested("auto") == "auto" and all(leaf.is_cpu for leaf in leaves.leaves)
+        is_native = resolve_backend("auto") == "auto" and all(leaf.is_cpu for leaf in leaves.leaves)
         is_native &= not (is_autocasting(self._tokens.device) or torch.compiler.is_compiling())
         backend = "auto" if is_native else "eager"
         compiled = compiled_step_for(self._step, single_tokens(self._tokens), leaves, backend)
@@ -54,12 +54,8 @@ class Decoder:
         if self._compiled:
             result = step.build(*self._compiled.run(single_tokens(self._tokens), leaves))
         else:
-            result = step.call(*leaves)
-        if not isinstance(result, (tuple, list)) or len(result) != 2:
-            actual = f"{len(result)} values" if type(result) is tuple else type(result).__name__
-            raise TypeError(
-                f"A step must return (log-probabilities, state), but this one returned {actual}."
-            )
+            result = step.call_unchecked(*leaves)
+        check_pair(result, "log-probabilities")
         log_probs: Tensor = result[0]
         self._check_log_probs(log_probs)
         self._states = step.trees[1].leaves_of(result[1], "state")

@@ -9,7 +9,7 @@ from unpadded.compiler.refusal import Failure, Refusal
 from unpadded.compiler.stage.listing import summarize
 from unpadded.recurrence.call import Call
 from unpadded.steps.autocast import in_full_precision
-from unpadded.steps.compiled import CompiledStep, compiled_step_for, requested
+from unpadded.steps.compiled import CompiledStep, compiled_step_for, resolve_backend
 from unpadded.steps.flat_step import Step
 
 
@@ -49,8 +49,8 @@ def explain(
     else:
         chosen, refusal = "eager", compiled
         details = ["There are no tokens, so there is nothing to compile."] * (batch.tokens == 0)
-    if isinstance(refusal, Failure) and requested(backend) != "auto":
-        raise refusal.as_error(flat.name, requested(backend), "eager")
+    if isinstance(refusal, Failure) and resolve_backend(backend) != "auto":
+        raise refusal.as_error(flat.name, resolve_backend(backend), "eager")
     reason = [refusal.explain("leave it as it is")] if refusal else []
     lines = [f'{flat.name} runs on backend="{chosen}".', *reason, *details]
     if checkpoint:

@@ -11,7 +11,7 @@ import torch
 from unpadded._torch import is_autocasting
 from unpadded.backends.invariants import without_autocast
 from unpadded.compiler.record import Arguments
-from unpadded.steps.cache import reading_of
+from unpadded.steps.cache import guard_and_values
 from unpadded.steps.flat_step import FlatStep
 
 _HALF = {torch.float16, torch.bfloat16}
@@ -25,7 +25,7 @@ def in_full_precision(step: FlatStep, leaves: Arguments[Any]) -> Iterator[Argume
     """
     device = leaves.xs[0].device
     if is_autocasting(device) and any(leaf.dtype in _HALF for leaf in leaves.leaves):
-        weights = {t.dtype for t in reading_of(step.function)[1] if t.is_floating_point()}
+        weights = {t.dtype for t in guard_and_values(step.function)[1] if t.is_floating_point()}
         if not weights or not weights <= _HALF:
             parts = ([x.float() if x.dtype in _HALF else x for x in part] for part in leaves)
             leaves = Arguments(*parts)

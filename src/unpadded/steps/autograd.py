@@ -28,7 +28,8 @@ class Compiled(Protocol):
     step: FlatStep
     binding: Binding
     backend: str
-    may_fall_back: bool
+    requested: str
+    keeps_effects: bool
 
 
 def run_differentiably(
@@ -75,8 +76,8 @@ class _Scan(_torch.Function):
             or any(map(_torch.is_special, grads))
             or _torch.is_transforming()
         ):
-            step, binding, must_store = compiled.step, compiled.binding, compiled.may_fall_back
-            return None, None, None, *replay(step, binding, batch, inputs, grads, must_store)
+            step, binding, keeps_effects = compiled.step, compiled.binding, compiled.keeps_effects
+            return None, None, None, *replay(step, binding, batch, inputs, grads, keeps_effects)
         return None, None, None, *_backward(compiled, batch, inputs, saved, grads)
 
 
@@ -102,7 +103,7 @@ def _backward(
     executable, backend = compiled.binding.executable, compiled.backend
     backward = executable.backward(tuple([grad is not None for grad in grads]))
     while isinstance(runner := executable.runner(backend, backward.loop), Refusal):
-        if not compiled.may_fall_back:
+        if compiled.requested != "auto":
             raise runner.as_error(compiled.step.name, backend, "torch")
         warn_of_fallback(compiled.step, "torch", runner)
         backend, saved = "torch", None  # since backends do not share what they save

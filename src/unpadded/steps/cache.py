@@ -25,7 +25,7 @@ from unpadded.steps.eager import run_first_step
 from unpadded.steps.executable import Binding
 from unpadded.steps.flat_step import FlatStep
 from unpadded.steps.reach import Guard, kind_of, walk
-from unpadded.steps.search import Entry, Search, SetUp, store
+from unpadded.steps.search import Entry, LazyModule, NeedsRealCall, Search, Unbound, store
 from unpadded.steps.signature import sample_of
 
 MAX_KEYS, MAX_ENTRIES = 256, 64
@@ -38,38 +38,43 @@ def look_up(
     signature: Hashable,
     batch: Batch,
     leaves: Arguments[Any],
-    must_store: bool,
+    keeps_effects: bool,
     is_set_up: bool = False,
 ) -> Binding | Refusal | None:
     """`None` if the step has lazy modules, which its first run has to set up.
 
-    A step that keeps what it computes is refused if it `must_store`, and otherwise keeps nothing.
+    With `keeps_effects`, a step that stores its results is refused. Otherwise it stores nothing.
     """
     key = weakref.ref(kind_of(step.function)), signature
     entry, objects, numbers = _match(key, step.function)
-    answer = entry.answers.get((numbers, must_store)) if entry else None
-    if type(answer) is Binding:
-        return Binding(answer[0], [*map(objects.__getitem__, answer.tensors)], *answer[2:])
-    if answer is None or (is_set_up and type(answer) is SetUp):
+    answer: Any = entry.answers.get((numbers, keeps_effects)) if entry else None
+    if type(answer) is Unbound:
+        executable, places, others = answer
+        return Binding(executable, [*map(objects.__getitem__, places)], *others)
+    if answer is None or (is_set_up and type(answer) is NeedsRealCall):
         try:
             with compiling():
                 match = _match(key, step.function)  # anew: another thread may have held the lock
-                search = Search(step, sample_of(step, batch, leaves), must_store, is_set_up, *match)
-                answer = search.run()
+                search = Search(
+                    step, sample_of(step, batch, leaves), keeps_effects, is_set_up, *match
+                )
+                answer = search.answer()
                 if search.entry is not match[0]:
                     _replace(key, match[0], search.entry)
+        except LazyModule:
+            return None
         except Refusal as refusal:
             return refusal.without_frames()
         except BaseException:
             _entries.pop(key, None)  # a Ctrl-C may have passed for the step's own fault
             raise
-    if isinstance(answer, SetUp):
+    if isinstance(answer, NeedsRealCall):
         run_first_step(step, batch, leaves)
-        return look_up(step, signature, batch, leaves, must_store, is_set_up=True)
-    return answer
+        return look_up(step, signature, batch, leaves, keeps_effects, is_set_up=True)
+    return answer  # type: ignore[no-any-return]
 
 
-def reading_of(function: Any) -> tuple[Guard, list[Tensor], bytes]:
+def guard_and_values(function: Any) -> tuple[Guard, list[Tensor], bytes]:
     """The guard that a step passes, with the tensors and the numbers that it can reach."""
     key = weakref.ref(kind_of(function)), None
     entry, objects, numbers = _match(key, function)

@@ -21,7 +21,7 @@ from unpadded.steps.autograd import run_differentiably
 from unpadded.steps.cache import look_up
 from unpadded.steps.eager import Results, run_eagerly, run_first_step
 from unpadded.steps.executable import BACKENDS, Binding
-from unpadded.steps.flat_step import FlatStep, frame_of, uncompiled
+from unpadded.steps.flat_step import FlatStep, single_step_call, uncompiled
 from unpadded.steps.pinned import Pinned
 from unpadded.steps.signature import signature_of, tokens_of
 from unpadded.steps.warning import warn_of_fallback, warn_once
@@ -33,16 +33,24 @@ _IS_WATCHED = "runs under torch.func, forward-mode AD, tracing, or a function or
 class CompiledStep:
     """A step, its program, and the weights that the program is to read. `compile` makes one.
 
-    Calling it runs one step, and it may be given to whatever takes a step.
+    Calling it runs one step, and it may be given to whatever takes a step. A `scan` of a plain
+    callable makes one too, for that call alone, and so has nothing to pin.
     """
 
-    def __init__(self, step: FlatStep, binding: Binding, requested: str) -> None:
+    def __init__(
+        self,
+        step: FlatStep,
+        binding: Binding,
+        requested: str,
+        keeps_effects: bool,
+        pinned: Pinned | None = None,
+    ) -> None:
         self.__wrapped__, self.step, self.binding = step.function, step, binding
-        self.may_fall_back = requested == "auto"
-        self.pinned: Pinned | None = None
+        self.requested, self.keeps_effects = requested, keeps_effects  # as `look_up` was asked
+        self.pinned = pinned
         # The backend that runs it, and why a faster one does not.
         self.backend, self.refusal = binding.executable.backend_for(requested)
-        if self.refusal and not self.may_fall_back:
+        if self.refusal and requested != "auto":
             raise self.refusal.as_error(step.name, requested, "torch")
 
     def __call__(self, x: Any, state: Any, static: Any = None) -> tuple[Any, Any]:
@@ -51,18 +59,18 @@ class CompiledStep:
             return uncompiled(CompiledStep.__call__)(self, x, state, static)
         if is_intercepting():  # it becomes a part of the step that calls it
             return self.__wrapped__(x, state, *(() if static is None else (static,)))
-        step, batch, given = frame_of(self, x, state, static)
+        step, batch, given = single_step_call(self, x, state, static)
         with in_full_precision(step, given) as leaves:
-            compiled = compiled_step_for(step, batch, leaves, "auto")
+            compiled = compiled_step_for(step, batch, leaves, backend := self.requested)
             if isinstance(compiled, CompiledStep):
                 warn_of_shortfalls(compiled)
                 return step.build(*compiled.run(batch, leaves))
-            with falling_back(step, compiled, "auto"):
+            with falling_back(step, compiled, backend):
                 return step.build(*run_eagerly(step, batch, leaves))
 
     def source(self) -> str:
-        """The forward loop as text: LLVM IR, a Triton kernel, or on `"torch"` a list of ops."""
-        return self.binding.executable.forward(self.backend).source()
+        """The forward loop as text: LLVM IR, a Triton kernel, or else a list of ops."""
+        return self.binding.executable.forward(self.backend.replace("eager", "torch")).source()
 
     def __repr__(self) -> str:
         return f'CompiledStep({self.step.name}, backend="{self.backend}")'
@@ -75,7 +83,7 @@ class CompiledStep:
 
     def run(self, batch: Batch, leaves: Arguments[Any], recomputes: bool = False) -> Results:
         """With `recomputes`, nothing is saved, and the backward pass first runs forward again."""
-        step, (executable, tensors, scalars, _, is_called, _) = self.step, self.binding
+        step, (executable, tensors, scalars, _, needs_real_call, _) = self.step, self.binding
         step.y_tree = executable.y_tree
         if any(executable.ragged_axes):
             pairs = zip(executable.ragged_axes, leaves.statics, strict=True)
@@ -83,8 +91,10 @@ class CompiledStep:
             if not all(np.diff(offsets[axis]).all() for axis in executable.nonempty):
                 return run_eagerly(step, batch, leaves)  # for the step itself to raise its error
             batch = Batch(batch.offsets, batch.reverse, batch.device, offsets)
-        if is_called:
-            run_first_step(step, batch, leaves)
+        if needs_real_call:
+            devices = [batch.device] * (batch.device.type == "cuda")
+            with torch.random.fork_rng(devices, enabled=bool(executable.trace.noise)):
+                run_first_step(step, batch, leaves)
         statics = tokens_of(leaves.statics) if leaves.statics else ()
         inputs = [*leaves.xs, *leaves.states, *statics, *tensors, *scalars]
         try:
@@ -114,11 +124,13 @@ class CompiledStep:
 def compiled_step_for(
     step: FlatStep, batch: Batch, leaves: Arguments[Any], backend: str
 ) -> CompiledStep | Refusal | None:
-    """`None` if the call is eager by choice, or as it has nothing to compile yet."""
-    pinned = step.function.pinned if type(step.function) is CompiledStep else None
-    if pinned:
-        step.function, backend = pinned.function, pinned.backend if backend == "auto" else backend
-    backend = requested(backend)
+    """Or why it has none. `None` is for a call that is eager and has nothing to explain."""
+    pinned = None
+    if type(held := step.function) is CompiledStep:  # whose private copy is then the step
+        step.function, pinned = held.__wrapped__, held.pinned
+        backend = held.requested if backend == "auto" else backend
+    backend = resolve_backend(backend)
+    keeps_effects = backend == "auto" and not pinned
     # A scan within a step that is being recorded becomes part of that step.
     if backend == "eager" or batch.tokens == 0 or is_intercepting():
         answer: Any = None
@@ -128,9 +140,9 @@ def compiled_step_for(
         if pinned:
             answer = pinned.look_up(step, answer, batch, leaves)
         else:
-            answer = look_up(step, answer, batch, leaves, must_store=backend == "auto")
+            answer = look_up(step, answer, batch, leaves, keeps_effects)
     if type(answer) is Binding:
-        return CompiledStep(step, answer, backend)
+        return CompiledStep(step, answer, backend, keeps_effects)
     if pinned:
         pinned.check(step, leaves)
     if answer and backend != "auto" and not isinstance(answer, Failure):
@@ -138,7 +150,7 @@ def compiled_step_for(
     return answer  # type: ignore[no-any-return]
 
 
-def requested(backend: str) -> str:
+def resolve_backend(backend: str) -> str:
     """`backend`, or for "auto", what the environment says that it means."""
     name = "backend"
     if backend == "auto":
@@ -149,14 +161,14 @@ def requested(backend: str) -> str:
 
 
 def warn_of_shortfalls(compiled: CompiledStep) -> None:
-    step, keeps = compiled.step, compiled.binding.keeps
+    step, lost = compiled.step, compiled.binding.stores_results
     if compiled.refusal:
         warn_of_fallback(step, compiled.backend, compiled.refusal)
-    if keeps:
+    if lost:
         warn_once(
             step,
-            f"{step.name} {keeps.action}, but is compiled, and so stores nothing there. "
-            f'{keeps.advice}, or pass backend="eager".',
+            f"{step.name} {lost.action}, but is compiled, and so stores nothing there. "
+            f'{lost.advice}, or pass backend="eager".',
         )
 
 
@@ -167,8 +179,8 @@ def falling_back(step: FlatStep, refusal: Refusal | None, backend: str) -> Itera
         warn_of_fallback(step, "eager", refusal)
     yield
     if isinstance(refusal, Failure):
-        if requested(backend) != "auto":
-            raise refusal.as_error(step.name, requested(backend), "eager")
+        if resolve_backend(backend) != "auto":
+            raise refusal.as_error(step.name, resolve_backend(backend), "eager")
         warn_of_fallback(step, "eager", refusal)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -76,6 +76,8 @@ class Executable:
         is_cpu = self.device == _CPU
         backend = requested if requested != "auto" else "native" if is_cpu else "torch"
         runner: Runner | Refusal
+        if backend == "eager":
+            return backend, None
         if backend == "native" and not is_cpu:
             runner = Refusal(f"runs on {self.device}, and the native loop only on the CPU")
         elif isinstance(runner := self.runner(backend, self.program.forward), TritonLoop):
@@ -87,11 +89,11 @@ class Binding(NamedTuple):
     """An executable, and what one step gives it."""
 
     executable: Executable
-    tensors: list[Any]  # the step's own, which are the program's first weights
+    tensors: list[Tensor]  # the step's own, which are the program's first weights
     scalars: list[Tensor]  # the floats that have become inputs, which are its last
-    run: Hashable  # equal for steps that do the same to their tensors
-    is_called: bool  # whether the step's Python has to run too, for what it stores
-    keeps: Refusal | None  # what it would store at each step, but will not
+    fingerprint: Hashable  # of the step's ops and floats
+    needs_real_call: bool  # whether the step's Python has to run too, for what it stores
+    stores_results: Refusal | None  # what it would store at each step, but will not
 
 
 def compile_executable(step: FlatStep, sample: Sample) -> tuple[Executable, list[Tensor], OpStream]:

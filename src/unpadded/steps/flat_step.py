@@ -56,8 +56,7 @@ class FlatStep:
         assert self.y_tree is not None
         return self.y_tree.build(ys), self.trees[1].build(states)
 
-    def call(self, *leaves: Sequence[Leaf]) -> Any:
-        """What the step returns, unchecked."""
+    def call_unchecked(self, *leaves: Sequence[Leaf]) -> Any:
         x, state, static = map(Tree.build, self.trees, leaves)
         return self.function(x, state) if static is None else self.function(x, state, static)
 
@@ -67,15 +66,12 @@ class FlatStep:
         with without_function_modes():  # whose every call is slow
             rows = len(xs[0])
             before = [describe(leaf, rows) for leaf in states]
-        result = self.call(xs, states, statics)
+        result = self.call_unchecked(xs, states, statics)
         with without_function_modes():
             return self._checked(result, rows, before)
 
     def _checked(self, result: Any, rows: int, before: list[str]) -> tuple[list[Any], list[Any]]:
-        if not isinstance(result, (tuple, list)) or len(result) != 2:
-            actual = f"{len(result)} values" if type(result) is tuple else type(result).__name__
-            raise TypeError(f"A step must return (y, state), but this one returned {actual}.")
-
+        check_pair(result, "y")
         self.y_tree = self.y_tree or flatten(result[0])[1]
         ys = self.y_tree.leaves_of(result[0], "y")
         next_states = self.trees[1].leaves_of(result[1], "state")
@@ -122,7 +118,7 @@ class FlatStep:
         return stream._replace(ops=(*stream.ops, self.y_tree, *sorted(nonempty)))
 
 
-def frame_of(
+def single_step_call(
     function: Step, x: Any, state: Any, static: Any, is_example: bool = False
 ) -> tuple[FlatStep, Batch, Arguments[Any]]:
     """One call of a step, as a batch of sequences that have one token each."""
@@ -147,6 +143,12 @@ def frame_of(
             *([leaf[:1] if len(leaf) else made_up_row(leaf) for leaf in p] for p in leaves)
         )
     return step, single_tokens(leaves.xs[0]), leaves
+
+
+def check_pair(result: Any, y: str) -> None:
+    if not isinstance(result, (tuple, list)) or len(result) != 2:
+        actual = f"{len(result)} values" if type(result) is tuple else type(result).__name__
+        raise TypeError(f"A step must return ({y}, state), but this one returned {actual}.")
 
 
 def single_tokens(rows: Leaf) -> Batch:

@@ -7,6 +7,9 @@ from collections.abc import Hashable
 from contextlib import suppress
 from typing import Any
 
+from torch import nn
+
+from unpadded._torch import MODULE_TENSORS
 from unpadded.backends.batch import Batch
 from unpadded.compiler.record import Arguments, OpStream
 from unpadded.compiler.refusal import Refusal
@@ -27,13 +30,15 @@ class Pinned:
     """
 
     def __init__(
-        self, step: FlatStep, batch: Batch, leaves: Arguments[Any], binding: Binding, backend: str
+        self, step: FlatStep, batch: Batch, leaves: Arguments[Any], binding: Binding
     ) -> None:
-        self.backend, self._trees, self._tensors = backend, step.trees, binding.tensors
+        self._trees = step.trees
         self._examples = [describe(leaf, batch.sequences) for leaf in leaves.leaves]
         with compiling():
             self.function = _snapshot(step, batch, leaves, binding)
-        self._bindings: dict[Hashable, Binding] = {}
+        modules = [v for v in walk(self.function).objects()[0] if issubclass(type(v), nn.Module)]
+        self._tables = [vars(module)[name] for module in modules for name in MODULE_TENSORS]
+        self._bindings: dict[Hashable, tuple[Binding, object]] = {}
         self._keep(signature_of(step, batch, leaves), binding)
 
     def check(self, step: FlatStep, leaves: Arguments[Any]) -> None:
@@ -51,19 +56,23 @@ class Pinned:
     def look_up(
         self, step: FlatStep, signature: Hashable, batch: Batch, leaves: Arguments[Any]
     ) -> Binding | Refusal | None:
-        if binding := self._bindings.get(self._key(signature)):
+        binding, traits = self._bindings.get(signature, (None, None))
+        if binding and traits == self._traits(binding):
             return binding
         self.check(step, leaves)
-        answer = look_up(step, signature, batch, leaves, must_store=False)
+        answer = look_up(step, signature, batch, leaves, keeps_effects=False)
         return self._keep(signature, answer) if isinstance(answer, Binding) else answer
 
     def _keep(self, signature: Hashable, binding: Binding) -> Binding:
         # What the copy would store is for nobody to see.
-        self._bindings[self._key(signature)] = quiet = binding._replace(is_called=False, keeps=None)
+        quiet = binding._replace(needs_real_call=False, stores_results=None)
+        self._bindings[signature] = quiet, self._traits(quiet)
         return quiet
 
-    def _key(self, signature: Hashable) -> Hashable:
-        return signature, *[(t.requires_grad, t.dtype, t.is_cpu) for t in self._tensors]
+    def _traits(self, binding: Binding) -> object:
+        """`Module.to` changes a parameter in place, but puts a new tensor in a buffer's."""
+        members = [id(tensor) for table in self._tables for tensor in table.values()]
+        return members, [(t.requires_grad, t.dtype, t.is_cpu) for t in binding.tensors]
 
 
 def _snapshot(step: FlatStep, batch: Batch, leaves: Arguments[Any], binding: Binding) -> Any:
@@ -77,8 +86,8 @@ def _snapshot(step: FlatStep, batch: Batch, leaves: Arguments[Any], binding: Bin
                 deep[(*route, ALL_ITEMS)] = copy.deepcopy(value, dict(memo))
     function = PrivateCopy(objects, routes, shares_tensors=True, replacements=deep).step
     run = Rehearsal(step, PrivateCopy(*walk(function).objects()), sample)
-    stream = run.stream() if run.seen else OpStream((), (), [])
-    if stream[:2] != binding.run or not memo.keys() <= {*map(id, stream.tensors)}:
+    stream = run.stream() if run.observation else OpStream((), (), [])
+    if stream.fingerprint != binding.fingerprint or not memo.keys() <= {*map(id, stream.tensors)}:
         action = "computes something else on a copy of its objects, so its values cannot be kept"
         raise Refusal(action)
     return function

@@ -32,55 +32,55 @@ class Effects(NamedTuple):
     """What running a step does besides computing. With all its defaults, nothing."""
 
     refusal: Refusal | None = None  # it reads what it has stored, or cannot be observed
-    keeps: Refusal | None = None  # it stores what it computes, which only the eager loop can do
+    stores_results: Refusal | None = None  # which only the eager loop can do
     sets_up: bool = False  # its first call stores something for the later ones
     stores_weights: bool = False  # each call stores what follows from the weights, as pruning does
     rewritten: frozenset[Route] = frozenset()  # where it stores at each call
-    writes: bool = False
+    mutates: bool = False  # it stores anything at all, if only a count
 
 
 class Rehearsal:
     """One run of a private copy."""
 
     def __init__(self, step: FlatStep, copy: PrivateCopy, sample: Sample) -> None:
-        self.copy, self._step, self._sample = copy, step.like(copy.step), sample
-        self.seen: Observation | None = None
+        self.copy, self.step, self._sample = copy, step.like(copy.step), sample
+        self.observation: Observation | None = None
         self.refusal: Refusal | None = None
         try:
-            self.seen = self._step.observe(sample)
+            self.observation = self.step.observe(sample)
         except Refusal as refusal:
             self.refusal = refusal.without_frames()
         if copy.sprung:
             action = f"uses {spell(copy.sprung)}, which may change from one call to the next"
-            self.seen, self.refusal = None, Failure(action)
+            self.observation, self.refusal = None, Failure(action)
         self.changes = list(copy.changes())
 
     @property
     def key(self) -> Hashable:
         """Runs with the same key have the same effects."""
-        outcome = self.seen.stream.ops if self.seen else str(self.refusal)
+        outcome = self.observation.stream.ops if self.observation else str(self.refusal)
         return outcome, tuple(change.route for change in self.changes)
 
     def stream(self) -> OpStream:
         """With the user's own tensors."""
-        assert self.seen
-        stream = self.seen.stream
+        assert self.observation
+        stream = self.observation.stream
         return stream._replace(tensors=[*map(self.copy.original, stream.tensors)])
 
     def and_on_one_row(self) -> list[Change]:
         """The changes after another run, for a step that keeps something of its batch's shape."""
         try:
-            alone = self._step.observe(self._sample, is_single=True)
+            alone = self.step.observe(self._sample, is_single=True)
         except Refusal:
             pass
         else:
-            assert self.seen
-            self.seen.from_rows.update(alone.from_rows)
+            assert self.observation
+            self.observation.from_rows.update(alone.from_rows)
         return [*{each.route: each for each in (*self.changes, *self.copy.changes())}.values()]
 
 
 def effects_of(step: FlatStep, first: Rehearsal, sample: Sample, is_set_up: bool) -> Effects:
-    if not first.seen:
+    if not first.observation:
         # With no change to protect the user from, the step itself can show if the copy is at fault.
         if isinstance(first.refusal, Failure) and not (first.changes or first.copy.sprung):
             with suppress(Refusal):
@@ -95,7 +95,7 @@ def effects_of(step: FlatStep, first: Rehearsal, sample: Sample, is_set_up: bool
 
     reach = walk(first.copy.step)
     second = Rehearsal(step, PrivateCopy(*reach.objects()), sample)
-    again = second.and_on_one_row() if second.seen else second.changes
+    again = second.and_on_one_row() if second.observation else second.changes
     rewritten = _routes(again)
     stored = []
     for change in again:
@@ -113,18 +113,20 @@ def effects_of(step: FlatStep, first: Rehearsal, sample: Sample, is_set_up: bool
     once = [change for change in at_first if change.route not in rewritten]
     stored += [(change, first) for change in once if is_set_up]
     kept = next((change for change, run in stored if not _is_of_weights(change, run)), None)
-    keeps = kept and Refusal(
+    stores_results = kept and Refusal(
         f"keeps what it computes in {spell(kept.route)} from one call to the next",
         "Return the value in y",
     )
-    return Effects(None, keeps, bool(once), bool(stored) and not kept, rewritten, writes=True)
+    return Effects(
+        None, stores_results, bool(once), bool(stored) and not kept, rewritten, mutates=True
+    )
 
 
 def has_escaped(run: Rehearsal) -> bool:
     """Whether an object that could not be copied has kept one of the run's tensors."""
-    if run.seen and run.seen.from_rows:
+    if run.observation and run.observation.from_rows:
         gc.collect()
-    return bool(run.seen and run.seen.from_rows)
+    return bool(run.observation and run.observation.from_rows)
 
 
 @contextmanager
@@ -151,18 +153,22 @@ def _reads(change: Change) -> Refusal:
 
 
 def _run_alike(one: Rehearsal, other: Rehearsal) -> bool:
-    return bool(one.seen and other.seen and one.seen.stream[:2] == other.seen.stream[:2])
+    return bool(
+        one.observation
+        and other.observation
+        and one.stream().fingerprint == other.stream().fingerprint
+    )
 
 
 def _give_the_same(one: Rehearsal, other: Rehearsal) -> bool:
-    if not (one.seen and other.seen):
+    if not (one.observation and other.observation):
         return False
-    ours, theirs = one.seen.outputs, other.seen.outputs
+    ours, theirs = one.observation.outputs, other.observation.outputs
     # What the first call stores of its rows is a weight to the second, with a gradient of its own.
     if not any(
         _is_from_rows(leaf, one) for change in one.changes for leaf in _leaves(change.values)
     ):
-        ours, theirs = ours + one.seen.gradients, theirs + other.seen.gradients
+        ours, theirs = ours + one.observation.gradients, theirs + other.observation.gradients
     pairs = zip(ours, theirs, strict=False)
     is_close = all(a.shape == b.shape and torch.allclose(a, b, equal_nan=True) for a, b in pairs)
     return is_close and len(ours) == len(theirs)
@@ -182,7 +188,11 @@ def _is_of_weights(change: Change, run: Rehearsal) -> bool:
 
 def _is_from_rows(value: Any, run: Rehearsal) -> bool:
     is_tensor = issubclass(type(value), Tensor)
-    return is_tensor and run.seen is not None and value.untyped_storage() in run.seen.from_rows
+    return (
+        is_tensor
+        and run.observation is not None
+        and value.untyped_storage() in run.observation.from_rows
+    )
 
 
 def _leaves(values: Any) -> Iterator[Any]:
@@ -201,8 +211,8 @@ class _Tripwire:
         self.reads.append(None)
         raise TypeError("This value was not to be read.")
 
-    def _advance(self, *given: Any) -> _Tripwire:
-        return self
+    def _advance(self, *given: Any) -> None:
+        pass
 
     def __add__(self, other: Any) -> _Tripwire:
         return self._read() if issubclass(type(other), Tensor) else self

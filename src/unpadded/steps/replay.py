@@ -30,7 +30,7 @@ def replay(
     batch: Batch,
     inputs: Sequence[Tensor],
     grads: Sequence[Tensor | None],
-    must_store: bool,
+    keeps_effects: bool,
 ) -> list[Tensor | None]:
     """`then` and `inputs` are those of the forward pass."""
     trace, axes = then.executable.trace, then.executable.ragged_axes
@@ -43,8 +43,8 @@ def replay(
             Ragged.from_offsets(static, batch.ragged_axes[axis]) if axis else static
             for static, axis in zip(leaves.statics, axes, strict=True)
         ]
-        now = look_up(step, signature_of(step, batch, leaves), batch, leaves, must_store)
-    if not isinstance(now, Binding) or now.run != then.run:
+        now = look_up(step, signature_of(step, batch, leaves), batch, leaves, keeps_effects)
+    if not isinstance(now, Binding) or now.fingerprint != then.fingerprint:
         raise RuntimeError(
             f"A second derivative has to run {step.name} again, but a Python value that it reads "
             'has changed since the forward pass. Pass backend="eager" to scan.'

@@ -23,6 +23,7 @@ _CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor
 _SUBSCRIPTS = (Tensor.__getitem__, Tensor.__setitem__)
 _NUMBERS = (Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__bool__)
 _ATTENTION = (F.scaled_dot_product_attention, F.multi_head_attention_forward)
+_GET_GRAD = inspect.getattr_static(Tensor, "grad").__get__
 _SET_DATA = inspect.getattr_static(Tensor, "data").__set__
 
 
@@ -83,6 +84,12 @@ def _show(observer: Observer, _: Any, tensor: Tensor, **kwargs: Any) -> str:
         return repr(tensor)
 
 
+def _get_grad(observer: Observer, _: Any, tensor: Tensor) -> Any:
+    if any(tensor is captured.stand_in for captured in observer.captured.values()):
+        raise Refusal("reads a weight's gradient", "Read it before the scan")
+    return _GET_GRAD(tensor)
+
+
 def _set_data(observer: Observer, _: Any, tensor: Tensor, data: Tensor) -> None:
     observer.check_writable(tensor)
     _SET_DATA(tensor, data)
@@ -107,5 +114,6 @@ _REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
     **dict.fromkeys(_ATTENTION, _unfused),
     F.one_hot: lambda _, __, *args, **kwargs: lower.one_hot(*args, **kwargs),
     Tensor.__repr__: _show,
+    _GET_GRAD: _get_grad,
     _SET_DATA: _set_data,
 }

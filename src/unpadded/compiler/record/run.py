@@ -127,9 +127,7 @@ def call_step(
 ) -> list[Tensor]:
     """The ys, and then the next states."""
     xs, states, statics = arguments
-    with (
-        observer.observing(sys._getframe(), partial(intercept, observer)),
-    ):
+    with observer.observing(sys._getframe(), partial(intercept, observer)):
         # The step may work in place on what it is given, and may return one tensor twice.
         ys, next_states = step(Arguments(_clones(xs), _clones(states), statics), positions)
         return _clones([*ys, *next_states])

@@ -65,8 +65,14 @@ class OpStream(NamedTuple):
     scalars: tuple[Scalar, ...]
     tensors: list[Tensor]  # that the step reached by itself, in the order that it first used them
 
+    @property
+    def fingerprint(self) -> Hashable:
+        """Equal for runs that do the same to their tensors."""
+        return self.ops, self.scalars
+
     def is_same_run(self, other: OpStream) -> bool:
-        return self[:2] == other[:2] and [*map(id, self.tensors)] == [*map(id, other.tensors)]
+        have_same_tensors = [*map(id, self.tensors)] == [*map(id, other.tensors)]
+        return have_same_tensors and self.fingerprint == other.fingerprint
 
 
 class Derived(NamedTuple):

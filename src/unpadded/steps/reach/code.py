@@ -94,6 +94,8 @@ def mentions_of(code: types.CodeType) -> Mentions:
             imports.add("." * instructions[at - 2].argval + instruction.argval)
         elif instruction.opname.endswith(("_GLOBAL", "_NAME")):
             variables.add(instruction.argval)
+        elif instruction.opname == "MATCH_CLASS" and instruction.arg:
+            attributes.add("getattr")  # a pattern's positions stand for attributes
         elif instruction.opcode in dis.hasname:
             attributes.add(instruction.argval)
     for constant in code.co_consts:

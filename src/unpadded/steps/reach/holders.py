@@ -47,6 +47,7 @@ WRAPPERS: dict[type, tuple[str, ...]] = {
     property: ("fget", "fset"),
     slice: ("start", "stop", "step"),
 }
+_READS = ("__getitem__", "__len__", "__iter__", "__contains__", "get", "keys", "values", "items")
 _IS_IMMUTABLE = 1 << 8  # a flag of most classes that are written in C
 
 
@@ -87,13 +88,19 @@ def are_numbers(value: Any) -> bool:
     return is_short and NUMBERS.issuperset(map(type, value))
 
 
-def form_of_array(value: Any, most: float = MAX_ITEMS) -> tuple[Any, ...] | None:
+def form_of_array(value: Any, most: int = MAX_ITEMS) -> tuple[Any, ...] | None:
     """The shape and format of a short array of numbers, whose bytes say the rest."""
     with contextlib.suppress(ValueError):  # as for dates
         view = memoryview(value)
         if view.nbytes <= most * view.itemsize and view.c_contiguous and "O" not in view.format:
             return view.shape, view.format
     return None
+
+
+def read_only_view(container: Any) -> Any:
+    """It passes for one of the container's class, but has none of the methods that write."""
+    reads = {name: getattr(container, name) for name in _READS if hasattr(container, name)}
+    return type("View", (), reads | {"__class__": type(container)})()
 
 
 def referent(reference: Any) -> Any:

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from unpadded import _torch
 from unpadded.steps.reach import code, holders
-from unpadded.steps.reach.holders import ATOMS, CONTAINERS, contents, put
+from unpadded.steps.reach.holders import ATOMS, CONTAINERS, MAX_ITEMS, contents, put
 from unpadded.steps.reach.routes import ALL_ITEMS, Route, has_items, route_to
 
 T = TypeVar("T")
@@ -28,6 +28,7 @@ _METACLASSES = (type, abc.ABCMeta, type(torch.autograd.Function))
 # What a class makes for itself, and what would act on the world for a copy.
 _NOT_COPIED = {"__dict__", "__weakref__", "_abc_impl", "_backward_cls"}
 _NOT_COPIED |= {"__del__", "__init_subclass__"}
+_MAX_ARRAY = 2**16  # numbers; a longer array is shared
 _USES = ("__next__", "__iter__", "__getattr__")
 _NEEDED_AT_ONCE = ("__module__", "__slots__", "__orig_bases__")
 
@@ -42,9 +43,9 @@ class Change(NamedTuple):
 class PrivateCopy:
     """Copies `objects`, the first of which is the step, and shares all else that they hold.
 
-    Functions get globals and closures of their own, and the user's classes get twins. A tensor is
-    copied without its data, or with `shares_tensors`, not at all. A container of more than `most`
-    items is shared. `replacements` go to their routes in the copy.
+    Functions get globals and closures of their own, and the user's classes get twins. A tensor's
+    copy shares its data. With `shares_tensors`, tensors are not copied, nor are a module's tables
+    of parameters and buffers. `replacements` go to their routes in the copy.
 
     A *trap* stands for what has not been copied and must not be used: a function that was not
     among those `called`, and with `traps_streams`, a queue or an iterator.
@@ -55,14 +56,15 @@ class PrivateCopy:
         objects: Sequence[Any],
         routes: Sequence[Route],
         *,
-        most: float = float("inf"),
+        views_large_containers: bool = False,
         shares_tensors: bool = False,
         traps_streams: bool = False,
         called: frozenset[int] | None = None,
         replacements: Mapping[Route, Any] = types.MappingProxyType({}),
     ) -> None:
         self._routes = dict(zip(map(id, objects), routes, strict=True))
-        self._most, self._shares_tensors, self._replacements = most, shares_tensors, replacements
+        self._shares_tensors, self._replacements = shares_tensors, replacements
+        self._views_large_containers = views_large_containers
         self._traps_streams, self._called = traps_streams, called
         self.sprung: Route | None = None  # the trap that the step has run into
         self._objects = objects  # so that no id is used twice
@@ -133,7 +135,7 @@ class PrivateCopy:
         elif cls is types.CellType:
             return self._held(types.CellType(*contents(value).values()), route)
         elif cls in holders.GENERATORS or (
-            cls in holders.ARRAYS and holders.form_of_array(value, min(self._most, 2**16))
+            cls in holders.ARRAYS and holders.form_of_array(value, _MAX_ARRAY)
         ):
             return self._held(copy.deepcopy(value), route)
         elif cls in _METACLASSES:
@@ -165,6 +167,8 @@ class PrivateCopy:
         if issubclass(type(value), nn.Module):  # with all that it may register
             for name in (*_torch.MODULE_MEMBERS, *_torch.MODULE_HOOKS):
                 self._routes.setdefault(id(fields[name]), (*route, name))
+            for name in _torch.MODULE_TENSORS * self._shares_tensors:
+                self._copies[id(fields[name])] = fields[name]
 
     def _function(self, function: types.FunctionType) -> Any:
         scope = self._copy(function.__globals__)
@@ -204,8 +208,9 @@ class PrivateCopy:
             return value
         if hasattr(cls, "__del__") or _torch.has_cached_parametrizations(value):
             return value
-        if base in CONTAINERS and base.__len__(value) > self._most:
-            return value
+        if self._views_large_containers and base in CONTAINERS and base.__len__(value) > MAX_ITEMS:
+            is_mutable = type(value) is base and base not in (tuple, frozenset)
+            return holders.read_only_view(value) if is_mutable else value
         if base in (tuple, frozenset):
             return base.__new__(cls, [self._copy(item) for item in base.__iter__(value)])
         twin = self._copies[id(value)] = base.__new__(cls)

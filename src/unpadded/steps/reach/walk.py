@@ -30,11 +30,10 @@ def walk(
     step: Any,
     ignored: frozenset[Route] = frozenset(),
     called: frozenset[int] | None = None,
-    limit: int = MAX_VALUES,
 ) -> Walk:
     """It leaves out the routes that are `ignored`, and looks only into code that was `called`."""
     names = set(code.CALLED_BY_TORCH)
-    while not (done := Walk(step, names, ignored, called, limit)).mentioned <= names:
+    while not (done := Walk(step, names, ignored, called)).mentioned <= names:
         names = names | done.mentioned
     return done
 
@@ -46,13 +45,12 @@ class Walk(GuardWriter):
         names: set[str],
         ignored: frozenset[Route],
         called: frozenset[int] | None,
-        limit: int,
     ) -> None:
         super().__init__(step)
-        self.mentioned: set[str] = set()
+        self.mentioned: set[str] = set()  # by the code that it meets; `names` is what it looks for
         self.is_complete = True
         self.uncopyable: str | None = None  # what the step does that no copy can stand in for
-        self.ignored, self.called, self._names, self._limit = ignored, called, names, limit
+        self.ignored, self.called, self._names = ignored, called, names
         self._sees_all = not names.isdisjoint(code.REFLECTION)
         self._taken: set[Any] = set()
         self._pending = [0]
@@ -75,7 +73,8 @@ class Walk(GuardWriter):
     def _attributes(self, at: int, names: Iterable[str]) -> None:
         for name in names:
             try:
-                self._add(getattr(self.values[at], name), (*self.routes[at], name), f"v{at}.{name}")
+                value, route = getattr(self.values[at], name), (*self.routes[at], name)
+                self._add(value, route, f"getattr(v{at}, {{}})", name)
             except (AttributeError, ValueError):  # a slot or a cell that has no value yet
                 self.is_complete = False
 
@@ -119,8 +118,8 @@ class Walk(GuardWriter):
             self._class(first, first == at or not issubclass(value, nn.Module))
         elif (cls is tuple and holders.are_numbers(value)) or self.first(at) == at:
             self.test_is(f"type({v})", cls)
-            self.is_complete &= len(self.values) <= self._limit
-            if len(self.values) <= self._limit:
+            self.is_complete &= len(self.values) <= MAX_VALUES
+            if len(self.values) <= MAX_VALUES:
                 self._object(at, value, cls)
 
     def _object(self, at: int, value: Any, cls: type) -> None:
