@@ -14,6 +14,7 @@ lint: .venv/.dev-installed
 format: .venv/.dev-installed
 	$(BIN)/ruff check --select I --fix .
 	$(BIN)/ruff format .
+	$(BIN)/python docs/write_api.py
 
 demo: .venv/.installed
 	$(BIN)/unpadded demo

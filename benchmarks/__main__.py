@@ -24,6 +24,7 @@ SECTIONS = {
     "attention": ("attention", "measure"),
     "equal": ("builtin", "equal"),
     "tiny": ("builtin", "tiny"),
+    "warm": ("warm", "measure"),
     "startup": ("startup", "measure"),
     "memory": ("memory", "peak"),
     "growth": ("memory", "growth"),

@@ -32,10 +32,10 @@ def measure(effort: Effort) -> Table:
             cold, cached = (in_fresh_process(_first_call, name, cache) for _ in range(2))
         limit = LSTM_SECONDS if name == "lstm" else CELL_SECONDS
         total, speed_up = cold.importing + cold.calling, cold.calling / cached.calling
-        figures = [*map(duration, (*cold, cached.calling)), f"{duration(total)}, {times(speed_up)}"]
+        figures = [*map(duration, (*cold, cached.calling)), times(speed_up)]
         is_met = total <= limit and speed_up >= CACHE_SPEED_UP
         rows.append(Row(name, figures, f"≤ {limit} s, ≥ {CACHE_SPEED_UP}x", is_met))
-    columns = ["Cell", "Import", "Cold call", "Cached call", "Cold total, cache's speed-up"]
+    columns = ["Cell", "Import", "Cold call", "Cached call", "Cache's speed-up"]
     return Table(columns, rows)
 
 

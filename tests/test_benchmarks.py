@@ -64,7 +64,7 @@ def test_a_section_rewrites_only_its_own_region(docs):
     before = page(docs)
     publish("zoo", table_of(gru=9), "second machine", docs)
     assert "second machine" in read_region(page(docs), "zoo")
-    assert with_region(page(docs), "zoo", "") == before
+    assert with_region(page(docs), "zoo", "") == before and "Target" not in before
 
 
 def test_losses_are_listed_until_their_own_section_wins(docs):
@@ -72,7 +72,7 @@ def test_losses_are_listed_until_their_own_section_wins(docs):
     publish("zoo", Table(["Case", "Time", "Speed-up"], [allowed]), "", docs)
     publish("lstm", table_of(words=3, single=0.5), "", docs)
     losses = [
-        "- [An LSTM cell](#an-lstm-cell): single. Speed-up: 0.50x, against a target of ≥ 2x.",
+        "- [An LSTM cell](#an-lstm-cell): single. Speed-up: 0.50x.",
         "- [Other cells, too](#other-cells-too): wide. Speed-up: 0.95x.",
     ]
     assert read_region(page(docs), "losses").splitlines() == losses

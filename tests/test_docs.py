@@ -1,14 +1,15 @@
 """Runs the examples in the README, in the pages under docs/, and in the docstrings.
 
-The Python blocks of a page run in order and share their names. A block that cannot run is fenced
-as `text`, or follows the line `<!-- not run -->`. A docstring's example may use `torch`, `up`,
-`Ragged`, and the names of its module and of that module's package.
+The Python blocks of a page run in order and share their names, and a `pycon` block must print what
+it shows. A block that cannot run is fenced as `text`, or follows the line `<!-- not run -->`. A
+docstring's example may use `torch`, `up`, `Ragged`, and the names of its module and its package.
 """
 
 import ast
 import doctest
 import importlib
 import re
+import runpy
 import sys
 import textwrap
 import types
@@ -37,7 +38,7 @@ def blocks(text):
     return [
         "\n" * text.count("\n", 0, match.start("code")) + textwrap.dedent(match["code"])
         for match in BLOCK.finditer(text)
-        if match["language"] == "python" and not match["skip"]
+        if match["language"] in ("python", "pycon") and not match["skip"]
     ]
 
 
@@ -53,7 +54,7 @@ def name_of(path):
     return path.relative_to(ROOT).as_posix()
 
 
-PAGES = [p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))] if blocks(read(p))]
+PAGES = [p for p in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]) if blocks(read(p))]
 MODULES = [path for path in sorted(SOURCE.rglob("*.py")) if re.search(r"(?m)^ *>>> ", read(path))]
 
 
@@ -68,7 +69,17 @@ def test_examples_on_page(page, monkeypatch):
     module = types.ModuleType("page")
     monkeypatch.setitem(sys.modules, module.__name__, module)
     for code in blocks(read(page)):
-        exec(compile(code, str(page), "exec"), vars(module))
+        if code.lstrip().startswith(">>>"):
+            session = doctest.DocTestParser().get_doctest(code, {}, page.name, str(page), 0)
+            session.globs = vars(module)
+            assert doctest.DocTestRunner(verbose=False).run(session, clear_globs=False).failed == 0
+        else:
+            exec(compile(code, str(page), "exec"), vars(module))
+
+
+def test_the_api_reference_is_up_to_date():
+    writer = runpy.run_path(str(ROOT / "docs" / "write_api.py"))
+    assert read(writer["PAGE"]) == writer["page"](), "Run python docs/write_api.py."
 
 
 @pytest.mark.parametrize("path", MODULES, ids=name_of)

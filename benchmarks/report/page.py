@@ -14,7 +14,8 @@ _NO_LOSSES = "None among the cases measured."
 def publish(section: str, table: Table, caption: str, docs: Path = DOCS) -> None:
     path = docs / "performance.md"
     text = path.read_text(encoding="utf-8")
-    text = with_region(text, section, f"{table.markdown()}\n\n<sub>{caption}</sub>\n")
+    figures = table.markdown(with_targets=False)
+    text = with_region(text, section, f"{figures}\n\n<sub>{caption}</sub>\n")
     text = with_region(text, "losses", _merged_losses(text, section, table))
     path.write_text(text, encoding="utf-8")
     if table.bars:

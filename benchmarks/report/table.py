@@ -19,13 +19,13 @@ class Table(NamedTuple):
     rows: Sequence[Row]
     bars: Sequence[tuple[str, float]] = ()  # speed-ups for the chart
 
-    def markdown(self) -> str:
+    def markdown(self, with_targets: bool = True) -> str:
         lines = [[*self.columns, "Target", "Met"]]
         for row in self.rows:
             verdict = {True: "yes", False: "**no**", None: ""}[row.is_met]
             lines.append([row.case, *row.figures, row.target, verdict])
         is_figure = [False, *[True] * (len(self.columns) - 1), False, False]
-        if not any(row.target for row in self.rows):
+        if not (with_targets and any(row.target for row in self.rows)):
             lines, is_figure = [line[:-2] for line in lines], is_figure[:-2]
         widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
         shapes = list(zip(widths, is_figure, strict=True))
@@ -33,12 +33,8 @@ class Table(NamedTuple):
         return "\n".join(_aligned(line, shapes) for line in lines)
 
     def losses(self) -> list[str]:
-        return [
-            f"{row.case}. {self.columns[-1]}: {row.figures[-1]}"
-            + (f", against a target of {row.target}." if row.is_met is False else ".")
-            for row in self.rows
-            if row.is_met is False or row.is_behind
-        ]
+        behind = (row for row in self.rows if row.is_behind)
+        return [f"{row.case}. {self.columns[-1]}: {row.figures[-1]}." for row in behind]
 
 
 def speed_up_row(case: str, seconds: Sequence[float], speed_up: float, target: float) -> Row:

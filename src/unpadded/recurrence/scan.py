@@ -53,7 +53,7 @@ def scan(
 
     Args:
         step: `step(x, state) -> (y, state)`, in plain PyTorch. It is compiled at the first
-            call, and again when a Python value that it reads has changed its ops.
+            call, and again when a Python value that it reads has changed, but for most floats.
         xs: A `Ragged`, a dense `[batch, steps, ...]` tensor, or a tuple, list or dict of those
             with the same lengths.
         init: The first state: any such tree of tensors or `Ragged`s, with a row for each sequence.

@@ -33,8 +33,8 @@ _IS_WATCHED = "runs under torch.func, forward-mode AD, tracing, or a function or
 class CompiledStep:
     """A step, its program, and the weights that the program is to read. `compile` makes one.
 
-    Calling it runs one step, and it may be given to whatever takes a step. A `scan` of a plain
-    callable makes one too, for that call alone, and so has nothing to pin.
+    Calling it runs one step, and it may be given to whatever takes a step. Its attribute `backend`
+    names the backend that runs it.
     """
 
     def __init__(
@@ -45,6 +45,10 @@ class CompiledStep:
         keeps_effects: bool,
         pinned: Pinned | None = None,
     ) -> None:
+        """A `scan` of a plain callable makes one for that call alone, with nothing `pinned`.
+
+        :meta private:
+        """
         self.__wrapped__, self.step, self.binding = step.function, step, binding
         self.requested, self.keeps_effects = requested, keeps_effects  # as `look_up` was asked
         self.pinned = pinned
@@ -82,7 +86,10 @@ class CompiledStep:
         )
 
     def run(self, batch: Batch, leaves: Arguments[Any], recomputes: bool = False) -> Results:
-        """With `recomputes`, nothing is saved, and the backward pass first runs forward again."""
+        """With `recomputes`, nothing is saved, and the backward pass first runs forward again.
+
+        :meta private:
+        """
         step, (executable, tensors, scalars, _, needs_real_call, _) = self.step, self.binding
         step.y_tree = executable.y_tree
         if any(executable.ragged_axes):
