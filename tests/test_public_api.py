@@ -14,6 +14,7 @@ API = {
         "CompileError",
         "CompiledStep",
         "FallbackWarning",
+        "FrozenStep",
         "PackedSequence",
         "Ragged(values, offsets)",
         "RecompileWarning",
@@ -33,6 +34,7 @@ API = {
             "top_k=None, generator=None)"
         ),
         "invert_permutation(permutation)",
+        "load(path)",
         "nn",
         "pack_padded_sequence(input, lengths, batch_first=False, enforce_sorted=True)",
         "pack_sequence(sequences, enforce_sorted=True)",
@@ -124,7 +126,10 @@ API = {
 }
 METHODS = {
     "CompiledStep.__call__": "(x, state, static=None)",
+    "CompiledStep.freeze": "(precision='float32')",
     "CompiledStep.source": "()",
+    "FrozenStep.__call__": "(x, state, static=None)",
+    "FrozenStep.save": "(path)",
     "nn.RNN.forward": "(input, hx=None, *, lengths=None)",
     "nn.LSTM.forward": "(input, hx=None, *, lengths=None)",
     "nn.GRU.forward": "(input, hx=None, *, lengths=None)",
@@ -139,7 +144,7 @@ EXCEPTIONS = {
     "RecompileWarning": UserWarning,
 }
 TORCHS_LAYERS = ("RNN", "LSTM", "GRU")
-UNLISTED_CONSTRUCTORS = (*TORCHS_LAYERS, "CompiledStep")
+UNLISTED_CONSTRUCTORS = (*TORCHS_LAYERS, "CompiledStep", "FrozenStep")
 
 OWNERS = {"up": up, "Ragged": up.Ragged, "nn": up.nn, "data": up.data}
 EMPTY = inspect.Parameter.empty

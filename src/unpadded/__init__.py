@@ -15,6 +15,7 @@ from unpadded.ragged.rnn_utils import (
 )
 from unpadded.recurrence import beam_search, check, compile, explain, generate, scan
 from unpadded.steps.compiled import CompiledStep
+from unpadded.steps.frozen import FrozenStep, load
 
 __version__ = "0.1.0"
 
@@ -22,6 +23,7 @@ __all__ = [
     "CompileError",
     "CompiledStep",
     "FallbackWarning",
+    "FrozenStep",
     "PackedSequence",
     "Ragged",
     "RecompileWarning",
@@ -32,6 +34,7 @@ __all__ = [
     "explain",
     "generate",
     "invert_permutation",
+    "load",
     "nn",
     "pack_padded_sequence",
     "pack_sequence",

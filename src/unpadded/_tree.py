@@ -55,6 +55,10 @@ class Tree(NamedTuple):
             for leaf in child.leaves_of(value[key], self._name(name, key))
         ]
 
+    def reorder(self, other: Tree, leaves: Sequence[Any], name: str = "") -> Sequence[Any]:
+        """The leaves of a tree that matches this one, in this one's order."""
+        return leaves if self == other else self.leaves_of(other.build(leaves), name)
+
     def names(self, root: str) -> list[str]:
         """How a user would spell each leaf: `state["h"]`, `xs[1]`."""
         if self is _LEAF:

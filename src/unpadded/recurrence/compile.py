@@ -8,10 +8,11 @@ from unpadded.compiler.refusal import Failure, Refusal
 from unpadded.errors import CompileError
 from unpadded.steps.autocast import in_full_precision
 from unpadded.steps.cache import look_up
-from unpadded.steps.compiled import CompiledStep, resolve_backend, warn_of_shortfalls
+from unpadded.steps.compiled import CompiledStep, warn_of_shortfalls
 from unpadded.steps.eager import run_first_step
-from unpadded.steps.executable import Binding
+from unpadded.steps.executable import Binding, resolve_backend
 from unpadded.steps.flat_step import Step, single_step_call
+from unpadded.steps.frozen import FrozenStep
 from unpadded.steps.pinned import Pinned
 from unpadded.steps.signature import signature_of
 
@@ -52,7 +53,11 @@ def compile(
         CompileError: The step cannot be compiled.
     """
     if precision != "float32":
-        raise ValueError(f'precision must be "float32", but is {precision!r}.')
+        raise ValueError(
+            f'precision must be "float32", but is {precision!r}. For inference, freeze the step.'
+        )
+    if isinstance(step, FrozenStep):
+        raise CompileError(f"{step!r} is compiled already. Use it as it is.")
     function = step.__wrapped__ if isinstance(step, CompiledStep) else step
     (flat, batch, given), backend = (
         single_step_call(function, x, state, static, True),

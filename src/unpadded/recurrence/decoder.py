@@ -15,7 +15,8 @@ from unpadded._torch import is_autocasting
 from unpadded._tree import flatten
 from unpadded.compiler.record import Arguments
 from unpadded.ragged import Ragged
-from unpadded.steps.compiled import CompiledStep, compiled_step_for, resolve_backend
+from unpadded.steps.compiled import CompiledStep, compiled_step_for
+from unpadded.steps.executable import resolve_backend
 from unpadded.steps.flat_step import FlatStep, Step, check_pair, single_tokens
 
 

@@ -9,8 +9,11 @@ from unpadded.compiler.refusal import Failure, Refusal
 from unpadded.compiler.stage.listing import summarize
 from unpadded.recurrence.call import Call
 from unpadded.steps.autocast import in_full_precision
-from unpadded.steps.compiled import CompiledStep, compiled_step_for, resolve_backend
+from unpadded.steps.compiled import CompiledStep, compiled_step_for
+from unpadded.steps.executable import resolve_backend
 from unpadded.steps.flat_step import Step
+from unpadded.steps.frozen import FrozenStep
+from unpadded.steps.frozen_runner import frozen_backend
 
 
 @dataclass(frozen=True, repr=False)
@@ -42,6 +45,12 @@ def explain(
     """
     call = Call(step, xs, init, static, reverse, level)
     flat, batch = call.step, call.batch
+    if isinstance(step, FrozenStep):
+        step.runner.interface.matched(flat.trees, call.leaves)
+        chosen, loop = frozen_backend(flat, backend), step.runner.program.loop
+        heading = f'{flat.name} is frozen in {step.precision}, and runs on backend="{chosen}".'
+        work = summarize(loop, loop.phases(lambda node: node.kind == "contract"))
+        return Explanation(chosen, "\n  ".join([f"{heading}\nforward", *work]))
     with in_full_precision(flat, call.leaves) as leaves:
         compiled = compiled_step_for(flat, batch, leaves, backend)
     if isinstance(compiled, CompiledStep):

@@ -21,6 +21,8 @@ from unpadded.steps.compiled import (
 )
 from unpadded.steps.eager import Results, run_eagerly
 from unpadded.steps.flat_step import Step, uncompiled
+from unpadded.steps.frozen import FrozenStep
+from unpadded.steps.frozen_runner import FrozenRunner, frozen_backend
 
 
 def scan(
@@ -85,6 +87,8 @@ def scan(
 
 def _run(call: Call, leaves: Arguments[Any], checkpoint: int | None, backend: str) -> Results:
     step, batch = call.step, call.batch
+    if type(step.function) is FrozenStep:
+        return _run_frozen(step.function.runner, call, leaves, backend)
     if checkpoint and not (batch.tokens and torch.is_grad_enabled() and not is_intercepting()):
         checkpoint = None
     compiled = compiled_step_for(step, batch, leaves, backend)
@@ -102,3 +106,12 @@ def _run(call: Call, leaves: Arguments[Any], checkpoint: int | None, backend: st
         if checkpoint:
             return in_chunks(partial(run_eagerly_twice, step), checkpoint, batch, leaves)
         return run_eagerly(step, batch, leaves)
+
+
+def _run_frozen(runner: FrozenRunner, call: Call, leaves: Arguments[Any], backend: str) -> Results:
+    if (backend := frozen_backend(call.step, backend)) == "eager":
+        return run_eagerly(call.step, call.batch, leaves)
+    run = partial(runner.run, call.step, runner=runner.in_torch_ops if backend == "torch" else None)
+    if leaves.statics:
+        return without_empty_sequences(run, call.batch, leaves)
+    return run(call.batch, leaves)

@@ -37,13 +37,13 @@ def run_differentiably(
 ) -> list[Tensor]:
     """The program's results, from all its inputs but those that follow from the batch."""
     for derived in compiled.binding.executable.trace.derived.values():
-        inputs.append(_derive(derived, batch))
+        inputs.append(derive(derived, batch))
     if torch.is_grad_enabled() and any(map(_requires_grad, inputs)):
         return list(_Scan.apply(compiled, batch, recomputes, *inputs))
     return _forward(compiled, compiled.backend, batch, inputs)[0]
 
 
-def _derive(what: Derived, batch: Batch) -> Tensor:
+def derive(what: Derived, batch: Batch) -> Tensor:
     if what.kind == "seeds":
         return draw_seeds(batch.tokens, batch.device)
     offsets = batch.ragged_axes[what.ragged_axis]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -15,18 +14,21 @@ from unpadded import _torch
 from unpadded.backends.batch import Batch
 from unpadded.compiler.record import Arguments, is_intercepting
 from unpadded.compiler.refusal import Circumstance, Failure, Refusal, is_about_values
+from unpadded.compiler.stage.precision import PRECISIONS
+from unpadded.errors import CompileError
 from unpadded.ragged import checked_offsets
 from unpadded.steps.autocast import in_full_precision
 from unpadded.steps.autograd import run_differentiably
 from unpadded.steps.cache import look_up
 from unpadded.steps.eager import Results, run_eagerly, run_first_step
-from unpadded.steps.executable import BACKENDS, Binding
+from unpadded.steps.executable import Binding, resolve_backend
 from unpadded.steps.flat_step import FlatStep, single_step_call, uncompiled
+from unpadded.steps.freezing import frozen_program
+from unpadded.steps.frozen import FrozenStep
 from unpadded.steps.pinned import Pinned
 from unpadded.steps.signature import signature_of, tokens_of
 from unpadded.steps.warning import warn_of_fallback, warn_once
 
-_NAMES = ("auto", *BACKENDS, "eager")
 _IS_WATCHED = "runs under torch.func, forward-mode AD, tracing, or a function or dispatch mode"
 
 
@@ -72,6 +74,29 @@ class CompiledStep:
             with falling_back(step, compiled, backend):
                 return step.build(*run_eagerly(step, batch, leaves))
 
+    def freeze(self, precision: str = "float32") -> FrozenStep:
+        """A step for inference on the CPU, with a packed copy of the weights as they are now.
+
+        Args:
+            precision: Of the operands of products with weights: `"float32"`, which leaves them as
+                they are, `"bfloat16"` or `"int8"`. In int8, each row of activations and each output
+                column of a weight has its own scale. All else keeps its dtype.
+
+        Raises:
+            CompileError: The native backend cannot run this step.
+        """
+        if not isinstance(precision, str) or precision not in PRECISIONS:
+            raise ValueError(
+                f"precision must be one of {', '.join(PRECISIONS)}, but is {precision!r}."
+            )
+        assert self.pinned
+        try:
+            binding = self.pinned.for_inference()
+            return FrozenStep(frozen_program(self.pinned.interface, binding, precision))
+        except Refusal as refusal:
+            reason = refusal.explain("use it as it is")
+            raise CompileError(f"{self.step.name} cannot be frozen. {reason}") from None
+
     def source(self) -> str:
         """The forward loop as text: LLVM IR, a Triton kernel, or else a list of ops."""
         return self.binding.executable.forward(self.backend.replace("eager", "torch")).source()
@@ -90,20 +115,9 @@ class CompiledStep:
 
         :meta private:
         """
-        step, (executable, tensors, scalars, _, needs_real_call, _) = self.step, self.binding
-        step.y_tree = executable.y_tree
-        if any(executable.ragged_axes):
-            pairs = zip(executable.ragged_axes, leaves.statics, strict=True)
-            offsets = {axis: checked_offsets(static) for axis, static in pairs if axis}
-            if not all(np.diff(offsets[axis]).all() for axis in executable.nonempty):
-                return run_eagerly(step, batch, leaves)  # for the step itself to raise its error
-            batch = Batch(batch.offsets, batch.reverse, batch.device, offsets)
-        if needs_real_call:
-            devices = [batch.device] * (batch.device.type == "cuda")
-            with torch.random.fork_rng(devices, enabled=bool(executable.trace.noise)):
-                run_first_step(step, batch, leaves)
-        statics = tokens_of(leaves.statics) if leaves.statics else ()
-        inputs = [*leaves.xs, *leaves.states, *statics, *tensors, *scalars]
+        if (prepared := self.inputs(batch, leaves)) is None:
+            return run_eagerly(self.step, batch, leaves)  # for the step itself to raise its error
+        (batch, inputs), executable = prepared, self.binding.executable
         try:
             results = run_differentiably(self, batch, inputs, recomputes)
         except Exception as error:
@@ -113,6 +127,28 @@ class CompiledStep:
         if executable.trace.error_flag and _is_set(results.pop()):
             return self._run_past_an_error(batch, leaves, None)
         return results[len(leaves.states) :], results[: len(leaves.states)]
+
+    def inputs(self, batch: Batch, leaves: Arguments[Any]) -> tuple[Batch, list[Tensor]] | None:
+        """The batch with its ragged axes, and the program's inputs up to those that are derived.
+
+        `None` if a static has an empty sequence that the step would refuse.
+
+        :meta private:
+        """
+        step, (executable, tensors, scalars, _, needs_real_call, _) = self.step, self.binding
+        step.y_tree = executable.y_tree
+        if any(executable.ragged_axes):
+            pairs = zip(executable.ragged_axes, leaves.statics, strict=True)
+            offsets = {axis: checked_offsets(static) for axis, static in pairs if axis}
+            if not all(np.diff(offsets[axis]).all() for axis in executable.nonempty):
+                return None
+            batch = Batch(batch.offsets, batch.reverse, batch.device, offsets)
+        if needs_real_call:
+            devices = [batch.device] * (batch.device.type == "cuda")
+            with torch.random.fork_rng(devices, enabled=bool(executable.trace.noise)):
+                run_first_step(step, batch, leaves)
+        statics = tokens_of(leaves.statics) if leaves.statics else ()
+        return batch, [*leaves.xs, *leaves.states, *statics, *tensors, *scalars]
 
     def _run_past_an_error(
         self, batch: Batch, leaves: Arguments[Any], error: Exception | None
@@ -151,20 +187,10 @@ def compiled_step_for(
     if type(answer) is Binding:
         return CompiledStep(step, answer, backend, keeps_effects)
     if pinned:
-        pinned.check(step, leaves)
+        pinned.interface.matched(step.trees, leaves)
     if answer and backend != "auto" and not isinstance(answer, Failure):
         raise answer.as_error(step.name, backend, "eager")
     return answer  # type: ignore[no-any-return]
-
-
-def resolve_backend(backend: str) -> str:
-    """`backend`, or for "auto", what the environment says that it means."""
-    name = "backend"
-    if backend == "auto":
-        name, backend = "UNPADDED_BACKEND", os.environ.get("UNPADDED_BACKEND") or "auto"
-    if backend not in _NAMES:
-        raise ValueError(f"{name} must be one of {', '.join(_NAMES)}, but is {backend!r}.")
-    return backend
 
 
 def warn_of_shortfalls(compiled: CompiledStep) -> None:

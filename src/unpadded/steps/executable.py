@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,20 +22,32 @@ from unpadded.steps.compiling import compiling
 from unpadded.steps.flat_step import FlatStep, as_failure
 
 
-def _native_loop(loop: Loop) -> Runner:
-    try:  # only now, so that everything else works where LLVM does not
-        from unpadded.backends.cpu import NativeLoop
+def cpu_backend() -> Any:
+    """It is imported only now, so that everything else works where LLVM does not."""
+    try:
+        from unpadded.backends import cpu
     except (ImportError, OSError) as error:
         raise Refusal(f"cannot become native code on this system ({error})") from None
-    return NativeLoop(loop)
+    return cpu
 
 
 _CPU = torch.device("cpu")
 BACKENDS: dict[str, Callable[[Loop], Runner]] = {
-    "native": _native_loop,
+    "native": lambda loop: cpu_backend().NativeLoop(loop),
     "torch": TorchLoop,
     "triton": TritonLoop,
 }
+_NAMES = ("auto", *BACKENDS, "eager")
+
+
+def resolve_backend(backend: str) -> str:
+    """`backend`, or for "auto", what the environment says that it means."""
+    name = "backend"
+    if backend == "auto":
+        name, backend = "UNPADDED_BACKEND", os.environ.get("UNPADDED_BACKEND") or "auto"
+    if backend not in _NAMES:
+        raise ValueError(f"{name} must be one of {', '.join(_NAMES)}, but is {backend!r}.")
+    return backend
 
 
 @dataclass(eq=False)

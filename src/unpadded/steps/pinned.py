@@ -7,16 +7,19 @@ from collections.abc import Hashable
 from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import nn
 
 from unpadded._torch import MODULE_TENSORS
 from unpadded.backends.batch import Batch
+from unpadded.backends.invariants import without_autocast
 from unpadded.compiler.record import Arguments, OpStream
 from unpadded.compiler.refusal import Refusal
+from unpadded.export import Interface, LeafType
 from unpadded.steps.cache import look_up
 from unpadded.steps.compiling import compiling
 from unpadded.steps.executable import Binding
-from unpadded.steps.flat_step import FlatStep, describe
+from unpadded.steps.flat_step import FlatStep, single_tokens
 from unpadded.steps.reach import ALL_ITEMS, PrivateCopy, is_proxy, walk
 from unpadded.steps.rehearsal import Rehearsal
 from unpadded.steps.signature import sample_of, signature_of
@@ -32,8 +35,12 @@ class Pinned:
     def __init__(
         self, step: FlatStep, batch: Batch, leaves: Arguments[Any], binding: Binding
     ) -> None:
-        self._trees = step.trees
-        self._examples = [describe(leaf, batch.sequences) for leaf in leaves.leaves]
+        executable = binding.executable
+        self._examples = Arguments(*([leaf.detach().clone() for leaf in part] for part in leaves))
+        types = Arguments(*([*map(LeafType.of, part)] for part in leaves))
+        pairs = zip(executable.trace.ys, executable.features[len(leaves.states) :], strict=False)
+        ys = [LeafType(node.dtype, tuple(features)) for node, features in pairs]
+        self.interface = Interface(step.name, step.trees, types, executable.y_tree, ys)
         with compiling():
             self.function = _snapshot(step, batch, leaves, binding)
         modules = [v for v in walk(self.function).objects()[0] if issubclass(type(v), nn.Module)]
@@ -41,27 +48,27 @@ class Pinned:
         self._bindings: dict[Hashable, tuple[Binding, object]] = {}
         self._keep(signature_of(step, batch, leaves), binding)
 
-    def check(self, step: FlatStep, leaves: Arguments[Any]) -> None:
-        """Raises unless these arguments are like the examples, whose trees may differ in order."""
-        examples, roots = iter(self._examples), ("x", "state", "static")
-        for ours, theirs, given, root in zip(self._trees, step.trees, leaves, roots, strict=True):
-            matched = ours.leaves_of(theirs.build(given), root)
-            for name, leaf, example in zip(ours.names(root), matched, examples, strict=False):
-                if (actual := describe(leaf, len(leaf))) != example:
-                    raise ValueError(
-                        f"{name} is {actual}, but {step.name} was compiled for {example}. "
-                        "Compile it again, with an example of this shape and dtype."
-                    )
-
     def look_up(
         self, step: FlatStep, signature: Hashable, batch: Batch, leaves: Arguments[Any]
     ) -> Binding | Refusal | None:
         binding, traits = self._bindings.get(signature, (None, None))
         if binding and traits == self._traits(binding):
             return binding
-        self.check(step, leaves)
+        self.interface.matched(step.trees, leaves)
         answer = look_up(step, signature, batch, leaves, keeps_effects=False)
         return self._keep(signature, answer) if isinstance(answer, Binding) else answer
+
+    def for_inference(self) -> Binding:
+        """With the tensors that the step has now."""
+        step, leaves = FlatStep(self.function, self.interface.trees), self._examples
+        batch = single_tokens(leaves.xs[0])
+        if batch.device.type != "cpu":
+            raise Refusal(f"runs on {batch.device}, and a frozen step only on the CPU")
+        with torch.no_grad(), without_autocast(batch.device):
+            answer = self.look_up(step, signature_of(step, batch, leaves), batch, leaves)
+        if not isinstance(answer, Binding):
+            raise (answer or Refusal("has a lazy module")).without_frames()
+        return answer
 
     def _keep(self, signature: Hashable, binding: Binding) -> Binding:
         # What the copy would store is for nobody to see.

@@ -1,5 +1,6 @@
 """The `native` backend: the whole time loop as machine code, made with LLVM."""
 
-from unpadded.backends.cpu.native import NativeLoop
+from unpadded.backends.cpu.native import NativeLoop, check_dtypes
+from unpadded.backends.cpu.packed import PackedLoop
 
-__all__ = ["NativeLoop"]
+__all__ = ["NativeLoop", "PackedLoop", "check_dtypes"]

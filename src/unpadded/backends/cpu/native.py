@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ctypes
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -28,19 +29,18 @@ from unpadded.compiler.stage import Loop, Phase
 # Multiply-adds after which a kernel pauses, so that Python can notice a Ctrl-C. The slowest kinds
 # of work, float64 trigonometry and weights that stream from memory, take half a second for them.
 _WORK_BETWEEN_PAUSES = 10**9
-_LEAST_TOKEN_COST = 1000
+LEAST_TOKEN_COST = 1000
+KERNEL = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _KERNELS_OWN_FIELDS, _PAUSED = (0,) * Header.SEQUENCES, int(Status.PAUSED)
 _Parts = ctypes.c_int64  # their number, which follows the saved bytes
 _PARTS_BYTES = ctypes.sizeof(_Parts)
 
 
 class NativeLoop:
-    def __init__(self, loop: Loop) -> None:
-        for node in loop.nodes:
-            if node.dtype not in TYPES:
-                action = f"computes in {node.dtype}, which the native loop does not support"
-                raise Refusal(action, "Use float32 or float64")
-        plan = KernelPlan(loop)
+    def __init__(self, loop: Loop, plan: KernelPlan | None = None) -> None:
+        if plan is None:
+            check_dtypes(loop)
+            plan = KernelPlan(loop)
         self._plan = plan
         self.loop = loop = plan.loop
         self.phases: Mapping[Node, Phase] = plan.phases
@@ -48,18 +48,15 @@ class NativeLoop:
         self._workspace, self._split = Workspace(plan, host()), Splitter(plan)
         self._saved_bytes = plan.memory.row_bytes.get(("saved", "slot"), 0)
         self._tile_rows, self._stores = plan.tile_rows, bool(loop.stored)
-
         self._tensors = Tensors(plan)
 
     def _compile(self, plan: KernelPlan) -> Callable[[int], int]:
-        try:
+        with refusing_without_llvm():
             imports = runtime.torch_symbols() | runtime.scheduler().addresses
-            for dtype in {s.node.dtype for s in plan.statements if s.is_product}:
+            for dtype in {s.node.args[0].dtype for s in plan.statements if s.is_product}:
                 imports |= runtime.products(TYPES[dtype]).addresses
             self._library = Library(emit_kernel(plan, host()), ["run"], imports)
-        except (OSError, RuntimeError, AttributeError) as error:
-            raise Refusal(f"cannot become native code on this system ({error})") from None
-        return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(self._library.addresses["run"])
+        return KERNEL(self._library.addresses["run"])
 
     def source(self) -> str:
         return emit_kernel(self._plan, host())
@@ -79,28 +76,54 @@ class NativeLoop:
         if self._stores:
             saved = stored = [buffers.lend(size + _PARTS_BYTES)]
             _Parts.from_address(stored[0].data_ptr() + size).value = split[0]
-        self._launch(batch, split, line, saved[0].data_ptr() if saved else 0)
+        addresses = list(map(Tensor.data_ptr, line))
+        self._launch(*self.frame(batch, split, addresses, saved[0].data_ptr() if saved else 0))
         return self._tensors.results(batch, line, written, shapes), stored
 
-    def _launch(self, batch: Batch, split: Split, line: list[Tensor], saved: int) -> None:
-        addresses, longest_axis = list(map(Tensor.data_ptr, line)), 0
+    def frame(
+        self, batch: Batch, split: Split, addresses: list[int], saved: int = 0
+    ) -> tuple[array[int], buffers.Buffer]:
+        """With the workspace that it points to."""
+        longest_axis = 0
         for axis in self.loop.ragged_axes:
             addresses.append(batch.ragged_axes[axis].ctypes.data)
             longest_axis = max(longest_axis, int(np.diff(batch.ragged_axes[axis]).max()))
-        tile_cost = max(self._split.token_cost(batch), _LEAST_TOKEN_COST) * self._tile_rows
+        tile_cost = max(self._split.token_cost(batch), LEAST_TOKEN_COST) * self._tile_rows
         tiles, (parts, team) = _WORK_BETWEEN_PAUSES // tile_cost + 1, split
 
         sizes = batch.sequences, batch.tokens, longest_axis, parts
         workspace = buffers.take(self._workspace.nbytes(*sizes))
-        header = *sizes, team, tiles, batch.reverse, saved, workspace.address
+        header = *sizes, team, tiles, batch.reverse, saved, workspace.address, 0
         frame = array("q", [*_KERNELS_OWN_FIELDS, *header, *addresses])
         frame.frombytes(batch.offsets.tobytes())
+        return frame, workspace
+
+    def _launch(self, frame: array[int], workspace: buffers.Buffer) -> None:
         while (status := self._run(frame.buffer_info()[0])) == _PAUSED:
             pass
         buffers.give_back(workspace)
         if status:
-            fault = frame[Header.FAULT_INDEX], frame[Header.FAULT_BOUND]
-            raise index_error(*fault) if status == Status.BAD_INDEX else division_error()
+            raise fault_of(frame, status)
+
+
+def check_dtypes(loop: Loop) -> None:
+    for node in loop.nodes:
+        if node.dtype not in TYPES or node.dtype is torch.bfloat16:
+            action = f"computes in {node.dtype}, which the native loop does not support"
+            raise Refusal(action, "Use float32 or float64")
+
+
+@contextmanager
+def refusing_without_llvm() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError, AttributeError) as error:
+        raise Refusal(f"cannot become native code on this system ({error})") from None
+
+
+def fault_of(frame: array[int], status: int) -> Exception:
+    fault = frame[Header.FAULT_INDEX], frame[Header.FAULT_BOUND]
+    return index_error(*fault) if status == Status.BAD_INDEX else division_error()
 
 
 def _unpack(saved: Tensor, size: int, batch: Batch) -> tuple[list[Tensor], int]:

@@ -17,10 +17,12 @@ class Target(NamedTuple):
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
     @property
     def vector_bits(self) -> int:
-        features = self.features.split(",")
-        return 512 if "+avx512f" in features else 256 if "+avx" in features else 128
+        return 512 if self.has("avx512f") else 256 if self.has("avx") else 128
 
     @property
     def vector_registers(self) -> int:

@@ -20,7 +20,7 @@ _CACHED_BYTES = 2**19  # weights up to this size stay in a core's own cache
 # that shares the products of the one part.
 Split: TypeAlias = tuple[int, int]
 
-_ALONE = (1, 1)
+ALONE = (1, 1)
 
 
 class Splitter:
@@ -29,7 +29,8 @@ class Splitter:
         self._positions = {axis: plan.cost(axis) for axis in plan.loop.ragged_axes}
         products = [s for s in plan.statements if s.is_product and not s.domain]
         self._products = sum(s.node.size * s.node.contraction.k for s in products)
-        looped = [s.node.args[1] for s in products if s.phase is Phase.LOOP]
+        self._is_single_step = is_single = plan.is_single_step
+        looped = [s.node.args[1] for s in products if is_single or s.phase is Phase.LOOP]
         # Every step reads these weights, which takes as long as a few rows of arithmetic.
         streamed = sum(weight.nbytes for weight in looped)
         self._step = streamed // (4 if streamed <= _CACHED_BYTES else 2)
@@ -48,11 +49,12 @@ class Splitter:
         threads, token = torch.get_num_threads(), self.token_cost(batch)
         work = batch.tokens * token
         if threads == 1 or work < 2 * _WAKING_A_THREAD:
-            return _ALONE
-        if parts == 1 or batch.sequences == 1:
-            return (1, threads) if self._products else _ALONE
-        parts = min(threads, batch.sequences, work // _WAKING_A_THREAD)
-        steps = int((batch.offsets[1:] - batch.offsets[:-1]).max())
+            return ALONE
+        rows = batch.tokens if self._is_single_step else batch.sequences
+        if parts == 1 or rows == 1:
+            return (1, threads) if self._products else ALONE
+        parts = min(threads, rows, work // _WAKING_A_THREAD)
+        steps = 1 if self._is_single_step else int((batch.offsets[1:] - batch.offsets[:-1]).max())
         by_rows = max(work / parts, steps * token) + steps * self._step
         shared = batch.tokens * self._products + steps * self._step
         serial = work - batch.tokens * self._products + steps * self._forks * _HANDING_OVER

@@ -22,6 +22,12 @@ from unpadded.compiler.ir.node import (
     intern,
 )
 
+_WIDENING = {
+    (torch.bfloat16, torch.bfloat16, torch.float32),
+    (torch.int8, torch.int8, torch.int32),
+    (torch.uint8, torch.int8, torch.int32),
+}
+
 
 def placeholder(name: str, size: int, dtype: torch.dtype, rate: Rate, axis: int = 0) -> Node:
     return intern("input", (), name, size, dtype, rate, axis)
@@ -125,18 +131,19 @@ def reduce(op: str, node: Node, outer: int, n: int, inner: int) -> Node:
     return intern("reduce", (node,), Reduction(op, outer, n, inner), outer * inner, node.dtype)
 
 
-def contract(left: Node, right: Node, groups: int, m: int, k: int, n: int) -> Node:
-    """A batch of matrix products. A weight always ends up on the right."""
-    fits = left.size == groups * m * k and right.size == groups * k * n
-    _verify(fits and left.dtype is right.dtype, "contract", (left, right))
+def contract(
+    left: Node, right: Node, groups: int, m: int, k: int, n: int, dtype: torch.dtype | None = None
+) -> Node:
+    """A batch of matrix products, summed in `dtype`. A weight always ends up on the right."""
+    fits, dtype = left.size == groups * m * k and right.size == groups * k * n, dtype or left.dtype
+    dtypes = (left.dtype, right.dtype, dtype)
+    _verify(fits and (len(set(dtypes)) == 1 or dtypes in _WIDENING), "contract", (left, right))
     if k == 0:
-        return constant(0, groups * m * n, left.dtype)
+        return constant(0, groups * m * n, dtype)
     if left.rate <= Rate.WEIGHT < right.rate:
         left, right = transpose(right, groups, k, n), transpose(left, groups, m, k)
-        return transpose(contract(left, right, groups, n, k, m), groups, n, m)
-    return intern(
-        "contract", (left, right), Contraction(groups, m, k, n), groups * m * n, left.dtype
-    )
+        return transpose(contract(left, right, groups, n, k, m, dtype), groups, n, m)
+    return intern("contract", (left, right), Contraction(groups, m, k, n), groups * m * n, dtype)
 
 
 def gather(source: Node, index: Node, inner: int) -> Node:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from unpadded.compiler.ir.maps import MAPS, identity
-from unpadded.compiler.ir.node import Node, ancestors
+from unpadded.compiler.ir.node import Contraction, Node, ancestors
 
 Values = dict[Node, Tensor]
 
@@ -165,11 +165,17 @@ def _reduce(node: Node, source: Tensor) -> Tensor:
 
 
 def _contract(node: Node, left: Tensor, right: Tensor) -> Tensor:
-    groups, m, k, n = node.contraction
-    rows = left.shape[0]
+    if node.is_widening:
+        exact = node.dtype if node.dtype.is_floating_point else torch.float64
+        return _product(node.contraction, left.to(exact), right.to(exact)).to(node.dtype)
+    return _product(node.contraction, left, right)
+
+
+def _product(contraction: Contraction, left: Tensor, right: Tensor) -> Tensor:
+    (groups, m, k, n), rows = contraction, left.shape[0]
     left, right = left.reshape(rows, groups, m, k), right.reshape(right.shape[0], groups, k, n)
-    if k == 1 or not node.dtype.is_floating_point:
-        return (left.unsqueeze(-1) * right.unsqueeze(2)).sum(3, dtype=node.dtype)
+    if k == 1 or not left.is_floating_point():
+        return (left.unsqueeze(-1) * right.unsqueeze(2)).sum(3, dtype=left.dtype)
     if right.shape[0] != 1:
         return left @ right
     product = torch.bmm(left.transpose(0, 1).flatten(1, 2), right[0])

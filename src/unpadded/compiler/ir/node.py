@@ -18,6 +18,8 @@ no batch axis, so no batch size is ever compiled in. Equal nodes are the same ob
 | `pool`     | source        | `op`          | reduced along a ragged axis                     |
 | `opaque`   | any           | `function`    | any torch op, on values outside the loop        |
 
+A `contract` may be *widening*: its operands are bfloat16 or bytes, and its sums float32 or int32.
+
 The one symbolic axis is a *ragged axis*: the steps of a ragged `static`, whose number differs from
 sequence to sequence. A node whose `ragged_axis` is not 0 has a value for each position along it.
 """
@@ -144,6 +146,10 @@ class Node:
     def is_spread(self) -> bool:
         """Whether this is one value, repeated for each position of a ragged axis."""
         return bool(self.ragged_axis) and self.is_map("copy") and not self.args[0].ragged_axis
+
+    @property
+    def is_widening(self) -> bool:
+        return self.kind == "contract" and self.dtype is not self.args[1].dtype
 
     @property
     def is_zero(self) -> bool:

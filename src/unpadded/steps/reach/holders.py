@@ -51,6 +51,10 @@ _READS = ("__getitem__", "__len__", "__iter__", "__contains__", "get", "keys", "
 _IS_IMMUTABLE = 1 << 8  # a flag of most classes that are written in C
 
 
+class Sealed:
+    """An object of this library that never changes, and so is neither looked into nor copied."""
+
+
 def native_base(cls: type) -> Any:
     """The class that gives instances of `cls` their layout."""
     if cls.__flags__ & _IS_IMMUTABLE:

@@ -143,7 +143,7 @@ class PrivateCopy:
         elif cls in (Tensor, nn.Parameter) and not self._shares_tensors:
             twin = _torch.with_same_data(value)
             self._originals[id(twin)] = value
-        elif code.origin_of(cls.__module__) != "system":
+        elif code.origin_of(cls.__module__) != "system" and holders.Sealed not in cls.__mro__:
             twin = self._instance(value, route)
         if twin is not value and hasattr(value, "__dict__"):
             self._share_fields(value, twin, route)

@@ -140,7 +140,7 @@ class Walk(GuardWriter):
         elif issubclass(cls, holders.ARRAYS) and (form := holders.form_of_array(value)):
             self.test(f"{{}}(v{at}) == {{}}", holders.form_of_array, form)
             self.numbers.append(f"v{at}")
-        elif cls not in (*holders.INERT, *holders.GENERATORS):
+        elif cls not in (*holders.INERT, *holders.GENERATORS) and holders.Sealed not in cls.__mro__:
             self._instance(at, value, cls)
 
     def _function(self, at: int, function: types.FunctionType) -> None:

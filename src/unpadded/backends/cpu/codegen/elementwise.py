@@ -9,7 +9,7 @@ from functools import partial
 
 from unpadded.backends.cpu.codegen import transcendental, trigonometric
 from unpadded.backends.cpu.codegen.functions import Function
-from unpadded.backends.cpu.codegen.values import BOOL, INT, Type, Value
+from unpadded.backends.cpu.codegen.values import BFLOAT16, BOOL, INT, INT32, Type, Value
 
 
 def _through_c_library(name: str, *args: Value) -> Value:
@@ -97,17 +97,27 @@ def cast(x: Value, scalar: Type) -> Value:
     source, type = x.type, scalar.times(x.type.lanes)
     if scalar == BOOL:
         return x.ne(0)
+    if scalar == BFLOAT16:
+        return _to_bfloat16(x)
     if source.is_float and type.is_float:
         return x.convert("fpext" if type.bits > source.bits else "fptrunc", type)
     if type.is_float:
         return x.convert("sitofp" if source.is_signed else "uitofp", type)
     if source.is_float:
         # Frozen, so that a NaN becomes some one integer, which an index check can then refuse.
-        return cast(x.convert("fptosi", INT.times(type.lanes)).frozen(), scalar)
+        whole = INT32 if scalar.bits < 32 else INT
+        return cast(x.convert("fptosi", whole.times(type.lanes)).frozen(), scalar)
     if type.bits == source.bits:
         return Value(x.body, type, x.text)
     widen = "sext" if source.is_signed else "zext"
     return x.convert(widen if type.bits > source.bits else "trunc", type)
+
+
+def _to_bfloat16(x: Value) -> Value:
+    """From float32, to the nearest, and from a tie to the even one."""
+    bits = x.convert("bitcast", INT32.times(x.type.lanes))
+    rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
+    return x.ne(x).select(0x7FC0, rounded).convert("trunc", BFLOAT16.times(x.type.lanes))
 
 
 def fold(combine: Callable[[Value, Value], Value], vector: Value, identity: float) -> Value:

@@ -41,13 +41,15 @@ class Type(NamedTuple):
 
 
 BOOL, BYTE = Type("i1", is_signed=False), Type("i8", is_signed=False)
-INT, INT32, POINTER = Type("i64"), Type("i32"), Type("ptr")
+INT, INT32, INT8, POINTER = Type("i64"), Type("i32"), Type("i8"), Type("ptr")
+BFLOAT16 = Type("i16", is_signed=False)  # as its bits, which only a product computes with
 TYPES = {
     torch.float32: Type("float"),
     torch.float64: Type("double"),
+    torch.bfloat16: BFLOAT16,
     torch.bool: BOOL,
     torch.uint8: BYTE,
-    torch.int8: Type("i8"),
+    torch.int8: INT8,
     torch.int16: Type("i16"),
     torch.int32: INT32,
     torch.int64: INT,
@@ -93,7 +95,10 @@ class Body:
         values, result = [self.constant(arg) for arg in args], returns or "void"
         types = ", ".join(str(value.type) for value in values)
         self._declarations.setdefault(name, f"declare {result} @{name}({types})")
-        instruction = f"call {result} @{name}({', '.join(map(str, values))})"
+        return self.call_at(f"@{name}", values, returns)
+
+    def call_at(self, callee: str, args: Sequence[Value], returns: Type | None) -> Value:
+        instruction = f"call {returns or 'void'} {callee}({', '.join(map(str, args))})"
         if returns:
             return self.emit(returns, instruction)
         self.lines.append(instruction)
@@ -260,9 +265,9 @@ class Value:
         pair = self.body.emit(INT, f"cmpxchg {self}, i64 {old:d}, i64 {new:d} acq_rel acquire")
         return self.body.emit(BOOL, f"extractvalue {{ i64, i1 }} {pair.text}, 1")
 
-    def call(self, *args: Value) -> None:
+    def call(self, *args: Value, returns: Type | None = None) -> Value:
         """Calls the function at this address."""
-        self.body.lines.append(f"call void {self.text}({', '.join(map(str, args))})")
+        return self.body.call_at(self.text, args, returns)
 
     def prefetch(self, for_writing: bool = False) -> None:
         options = (self.body.constant(option, INT32) for option in (for_writing, 3, 1))

@@ -68,6 +68,10 @@ class _Kernel:
         f.leave(status.value)
 
     def _schedule(self, frame: Frame) -> None:
+        if self.plan.is_single_step:
+            rows = (frame.address[Header.OWNERS], frame.tokens, frame.parts, STEP_ROWS)
+            frame.f.call("schedule_rows", frame.tables.first_steps, *rows)
+            return
         sizes = (frame.sequences, frame.tokens, frame.parts, STEP_ROWS)
         reverse = frame.address[Header.REVERSE]
         frame.f.call("schedule", frame.tables.first_steps, frame.offsets(), *sizes, reverse)

@@ -36,6 +36,7 @@ class Header(IntEnum):
     REVERSE = 10
     SAVED = 11
     WORKSPACE = 12
+    OWNERS = 13  # for a single step, which has no offsets: the sequence of each row, or null
 
 
 class Status(IntEnum):

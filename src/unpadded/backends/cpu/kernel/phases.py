@@ -10,7 +10,7 @@ from unpadded.backends.cpu.codegen import TYPES, Function, Module, Value
 from unpadded.backends.cpu.kernel.frame import PHASE_PARAMETERS, Frame, Header, Slots, Workspace
 from unpadded.backends.cpu.kernel.nests import Locate, emit_nest, start_reductions
 from unpadded.backends.cpu.kernel.weights import Panels, emit_for_each_form
-from unpadded.backends.cpu.plan import KernelPlan, weight_of
+from unpadded.backends.cpu.plan import KernelPlan
 from unpadded.backends.cpu.plan.fusion import Pass, Task
 from unpadded.backends.cpu.plan.memory import Index
 from unpadded.backends.cpu.plan.statements import Access, Result, Statement
@@ -143,7 +143,8 @@ class _Phase:
     def product(self, statement: Statement) -> None:
         """`[rows, groups, m, k] @ [groups, k, n]`. Either the rows or `m` are the matrix's rows."""
         f, node = self.f, statement.node
-        groups, m, k, n = node.contraction
+        (groups, m, k, n), operand = node.contraction, node.args[0].dtype
+        terms = node.dtype.itemsize // operand.itemsize  # in a word
         with self._runs_of_rows(node.domain) as (row, rows):
             a, a_pitch, (a_group, a_m, a_k) = self._matrices(
                 statement.reads[0], (groups, m, k), row
@@ -159,19 +160,19 @@ class _Phase:
                         b=b.address,
                         c=c + group * c_group + at * looped.second,
                         a_row=height.first,
-                        a_term=a_k,
+                        a_term=a_k * terms,
                         b_term=b.term,
                         b_panel=b.panel,
                         c_row=height.second,
                         m=height.extent,
-                        k=k,
+                        k=k // terms,
                         n=n,
                         accumulate=False,
                         is_descending=self.step & 1,
                         team=self.frame.address[Header.TEAM],
-                    ).emit(f, b.routine, TYPES[node.dtype])
+                    ).emit(f, b.routine, TYPES[operand])
 
-                emit_for_each_form(self.frame, weight_of(node), group, multiply)
+                emit_for_each_form(self.frame, node, group, multiply)
 
     def _is_past_first_step(self) -> Value:
         tables, is_backward = self.frame.tables, self.plan.loop.is_backward

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from unpadded.backends.cpu.codegen import BOOL, TYPES, Value
 from unpadded.backends.cpu.kernel.frame import Frame, packed_bytes
-from unpadded.backends.cpu.plan import Weight
+from unpadded.backends.cpu.plan import Weight, weight_of
 from unpadded.backends.cpu.runtime.dots import COLUMNS, least_depth
 from unpadded.backends.cpu.runtime.gemm import panel_width
 from unpadded.backends.cpu.runtime.pack import Packing
+from unpadded.compiler.ir import Node
 
 FEW_ROWS = 48  # in all of a call's products with one weight, for which packing it does not pay
 
@@ -35,9 +36,12 @@ def pack_weights(frame: Frame) -> None:
 
 
 def emit_for_each_form(
-    frame: Frame, weight: Weight, group: Value, emit: Callable[[Panels], None]
+    frame: Frame, product: Node, group: Value, emit: Callable[[Panels], None]
 ) -> None:
-    """The code that is emitted for a form runs only if `weight` has that one in this call."""
+    """The code that is emitted for a form runs only if the weight has that one in this call."""
+    if frame.plan.is_packed:
+        return emit(_packed_ahead(frame, product, group))
+    weight = weight_of(product)
     is_packed = _is_packed(frame, weight)
     with frame.f.when(is_packed):
         emit(_packed(frame, weight, group))
@@ -58,6 +62,14 @@ def _packed(frame: Frame, weight: Weight, group: Value) -> Panels:
     line = panel_width(target, itemsize) * itemsize
     address = frame.packed(weight) + group * packed_bytes(weight, target)
     return Panels("gemm", address, line, weight.shape[1] * line)
+
+
+def _packed_ahead(frame: Frame, product: Node, group: Value) -> Panels:
+    panels, (groups, _, _, n) = product.args[1].base, product.contraction
+    itemsize, nbytes = product.dtype.itemsize, panels.nbytes // groups
+    width = panel_width(frame.f.target, itemsize)
+    address = frame.tensor(panels) + group * nbytes
+    return Panels("gemm", address, width * itemsize, nbytes // (n // width))
 
 
 def _unpacked(frame: Frame, weight: Weight, group: Value) -> Panels | None:

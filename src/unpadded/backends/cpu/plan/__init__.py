@@ -11,6 +11,7 @@ from unpadded.backends.cpu.plan.statements import Statement, statements
 from unpadded.compiler.ir import Layout, Node, Rate
 from unpadded.compiler.ir.maps import TRANSCENDENTAL
 from unpadded.compiler.stage import Loop, Phase
+from unpadded.compiler.stage.inference import fold_weights
 
 STEP_ROWS = 48  # the most sequences that a thread steps through together
 _TILE_ROWS = 144
@@ -41,10 +42,17 @@ def weight_of(product: Node) -> Weight:
 
 class KernelPlan:
     """A thread works through its steps a *tile* at a time: the phase before the loop for the whole
-    tile, then each step, then the phase after. What passes between them stays in the cache."""
+    tile, then each step, then the phase after. What passes between them stays in the cache.
 
-    def __init__(self, loop: Loop) -> None:
-        self.loop = loop = normalize(loop)
+    A loop that `is_packed` has been through `with_panels`, and its last inputs are the values of
+    `folded`. The tokens of one that `is_single_step` are rows that need not wait for each other.
+    """
+
+    def __init__(self, loop: Loop, is_packed: bool = False, is_single_step: bool = False) -> None:
+        self.is_packed, self.is_single_step = is_packed, is_single_step
+        loop = normalize(loop)
+        loop, self.folded = fold_weights(loop) if is_packed else (loop, [])
+        self.loop = loop
         self.phases = phases(loop)
         self.statements: list[Statement] = [s for s in statements(loop, self.phases) if s.node.size]
         self.tasks: dict[Phase, list[Task]] = {
@@ -52,7 +60,7 @@ class KernelPlan:
         }
         self.memory = memory = Memory(loop, self.tasks)
         products = [node for node in loop.work if node.kind == "contract" and not node.is_total]
-        self.weights = _rows_of_weights(products)
+        self.weights = {} if is_packed else _rows_of_weights(products)
         for weight in self.weights:
             memory.position_of(weight.source)
 

@@ -56,9 +56,8 @@ def normalize(loop: Loop) -> Loop:
             left, right = (build.spread(arg, node.domain) for arg in node.args)
             operands = operand(left, (groups, m, k)), operand(right, (groups, k, n), is_vector=True)
             return build.with_args(node, operands)
-        is_float = node.dtype.is_floating_point
-        if is_float and right.rate <= Rate.WEIGHT and k > 1 and n >= _NARROWEST_PRODUCT:
-            return build.with_args(node, [operand(left, (groups, m, k)), right])
+        if is_for_gemm(node):
+            return build.with_args(node, [operand(left, (groups, m, k), node.is_widening), right])
         return elementwise(node)
 
     def elementwise(node: Node) -> Node:
@@ -79,6 +78,12 @@ def normalize(loop: Loop) -> Loop:
         return [n if ok else _copy(n) for n, ok in zip(rewritten, is_computed, strict=True)]
 
     return loop.rewritten(results)
+
+
+def is_for_gemm(product: Node) -> bool:
+    _, _, k, n = product.contraction
+    is_matrix = product.args[1].rate <= Rate.WEIGHT and k > 1 and n >= _NARROWEST_PRODUCT
+    return is_matrix and (product.dtype.is_floating_point or product.is_widening)
 
 
 def _summed_in_float64(table: Node) -> Node:

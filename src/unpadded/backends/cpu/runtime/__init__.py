@@ -10,7 +10,7 @@ from unpadded.backends.cpu.jit import Library
 from unpadded.backends.cpu.runtime.dots import emit_dots
 from unpadded.backends.cpu.runtime.gemm import emit_gemm
 from unpadded.backends.cpu.runtime.pack import emit_pack
-from unpadded.backends.cpu.runtime.schedule import emit_schedule
+from unpadded.backends.cpu.runtime.schedule import emit_schedule, emit_schedule_rows
 from unpadded.backends.cpu.target import host
 
 
@@ -21,12 +21,14 @@ def torch_symbols() -> dict[str, int]:
 @functools.cache
 def products(element: Type) -> Library:
     module = Module(host())
-    exports = [emit(module, element) for emit in (emit_gemm, emit_dots, emit_pack)]
+    # Narrow weights are always packed ahead of time.
+    routines = (emit_gemm, emit_dots, emit_pack) if element.is_float else (emit_gemm,)
+    exports = [emit(module, element) for emit in routines]
     return Library(str(module), exports, torch_symbols())
 
 
 @functools.cache
 def scheduler() -> Library:
     module = Module(host())
-    exports = [emit_schedule(module)]
+    exports = [emit_schedule(module), emit_schedule_rows(module)]
     return Library(str(module), exports, {})

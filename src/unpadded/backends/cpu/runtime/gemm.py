@@ -3,15 +3,20 @@
 The columns of `b` come in panels, two vectors wide. A tile of `c`, up to six rows by a few panels,
 stays in registers while it is summed. Few rows get a wider tile, so that there are still enough
 independent sums to keep the multipliers busy.
+
+With narrow operands a term is a word of several numbers, as wide as one element of `c`.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from unpadded.backends.cpu.codegen import (
     BOOL,
     INT,
+    INT32,
     POINTER,
     RANGE_BODY,
     Function,
@@ -20,7 +25,7 @@ from unpadded.backends.cpu.codegen import (
     Value,
     Variable,
 )
-from unpadded.backends.cpu.codegen.values import INT32
+from unpadded.backends.cpu.runtime.multiply_add import MultiplyAdd, multiply_adds, sum_type
 from unpadded.backends.cpu.runtime.team import share
 from unpadded.backends.cpu.target import Target
 
@@ -79,7 +84,8 @@ def tile_panels(target: Target, rows: int) -> int:
 
 
 def emit_gemm(module: Module, element: Type) -> str:
-    width = panel_width(module.target, element.bits // 8)
+    """`element` is the type of `a`."""
+    width = panel_width(module.target, sum_type(element).bits // 8)
     return emit_shared(module, f"gemm_{element}", _emit_columns(module, element), width)
 
 
@@ -116,7 +122,7 @@ def _emit_columns(module: Module, element: Type) -> Function:
     wide_strips = (last - first) / wide
     strips = last - first - wide_strips * (wide - 1)
     passes = (p.k + (_DEPTH - 1)) / _DEPTH
-    depth = blocks.eq(1).select(p.k, (p.k + passes - 1) / passes)
+    depth = (p.k + passes - 1) / passes  # whatever the rows, so that a row's sums are its own
 
     with f.loop(p.k, step=depth) as term, f.loop(strips) as count:
         strip = p.is_descending.ne(0).select(strips - 1 - count, count)
@@ -138,8 +144,8 @@ def _emit_tiles(module: Module, element: Type, rows: int, panels: int) -> Functi
     """A column of tiles of one shape, from row `start` to row `stop`."""
     f = module.function(f"gemm_{rows}x{panels}_{element}", POINTER, *[INT] * 5)
     record, start, stop, panel, term, terms = f.args
-    p, itemsize = Given(f, record), element.bits // 8
-    vector = element.times(f.target.lanes(itemsize))
+    p, itemsize = Given(f, record), sum_type(element).bits // 8
+    vector = sum_type(element).times(f.target.lanes(itemsize))
     nbytes, count = vector.lanes * itemsize, panels * PANEL_VECTORS
     column = panel * (PANEL_VECTORS * vector.lanes)
     b = p.b + panel * p.b_panel + term * p.b_term
@@ -156,20 +162,21 @@ def _emit_tiles(module: Module, element: Type, rows: int, panels: int) -> Functi
             for offset in range(0, count * nbytes, 64):
                 (c_row + offset).prefetch(for_writing=True)
         sums = [[f.variable(f.constant(0, vector)) for _ in b_vectors] for _ in a_rows]
+        add_term = partial(_add_term, multiply_adds(f.target, element), sums)
         # The two usual layouts have loops of their own, in which most offsets are constants.
         line = PANEL_VECTORS * nbytes
         unrolled = (p.a_term.eq(itemsize) & p.b_term.eq(line)).select(terms & -_UNROLL, 0)
         with f.loop(unrolled, step=_UNROLL) as k:
             for ahead in range(_UNROLL):
                 left = [a_row + k * itemsize + ahead * itemsize for a_row in a_rows]
-                _add_term(sums, left, [b + k * line + ahead * line for b in b_vectors])
+                add_term(left, [b + k * line + ahead * line for b in b_vectors])
         side_by_side = p.a_row.eq(itemsize).select(terms, unrolled)
         with f.loop(side_by_side, start=unrolled) as k:
             left = [a_rows[0] + k * p.a_term + r * itemsize for r in range(rows)]
-            _add_term(sums, left, [b + k * p.b_term for b in b_vectors])
+            add_term(left, [b + k * p.b_term for b in b_vectors])
         with f.loop(terms, start=side_by_side) as k:
             left = [a_row + k * p.a_term for a_row in a_rows]
-            _add_term(sums, left, [b + k * p.b_term for b in b_vectors])
+            add_term(left, [b + k * p.b_term for b in b_vectors])
 
         results = [
             (c_row + v * nbytes, total)
@@ -194,14 +201,17 @@ def _emit_tiles(module: Module, element: Type, rows: int, panels: int) -> Functi
     return f
 
 
-def _add_term(sums: list[list[Variable]], left: list[Value], right: list[Value]) -> None:
+def _add_term(
+    rounds: Sequence[MultiplyAdd], sums: list[list[Variable]], left: list[Value], right: list[Value]
+) -> None:
     """Adds the outer product of the numbers at `left` and the vectors at `right`."""
     type = sums[0][0].type
-    vectors = [address.load(type) for address in right]
-    for address, row in zip(left, sums, strict=True):
-        number = address.load(type.times(1)).splat(type.lanes)
-        for vector, total in zip(vectors, row, strict=True):
-            total.value = number.fma(vector, total.value)
+    for multiply_add in rounds:
+        vectors = [address.load(type) for address in right]
+        for address, row in zip(left, sums, strict=True):
+            number = address.load(type.times(1)).splat(type.lanes)
+            for vector, total in zip(vectors, row, strict=True):
+                total.value = multiply_add(number, vector, total.value)
 
 
 def _store_some(

@@ -87,6 +87,28 @@ def emit_schedule(module: Module) -> str:
     return f.name
 
 
+def emit_schedule_rows(module: Module) -> str:
+    """`schedule_rows(buffer, owners, rows, parts, group size)`, for a single step.
+
+    `owners` has the sequence of each row, or is null if each row is a sequence.
+    """
+    f = module.function("schedule_rows", POINTER, INT, INT, INT, INT)
+    buffer, owners, rows, parts, group_size = f.args
+    tables, step = Tables.at(buffer, parts, rows), f.variable(0)
+    with f.loop(parts) as part:
+        tables.first_steps[part] = step.value
+        with f.loop(rows * (part + 1) / parts, start=rows * part / parts, step=group_size) as slot:
+            tables.first_slots[step.value] = slot
+            step.value += 1
+    tables.first_steps[parts] = step.value
+    tables.first_slots[step.value] = rows
+    with f.loop(rows) as row:
+        tables.tokens[row] = tables.sequences[row] = row
+    with f.when(owners.ne(0)):
+        f.copy(tables.sequences, owners.convert("inttoptr", POINTER), rows * 8)
+    return f.name
+
+
 def _longest_first(
     f: Function, order: Value, spare: Value, count: Value, length: Callable[[Value], Value]
 ) -> None:
