@@ -20,9 +20,12 @@ API = {
         "RecompileWarning",
         (
             "beam_search(step, first, init, *, eos, max_length, beam, static=None, "
-            "length_penalty=0.0)"
+            "length_penalty=0.0, backend='auto')"
         ),
-        "check(step, xs, init, *, static=None, backend='auto', tolerance=None, **options)",
+        (
+            "check(step, xs, init, *, static=None, backend='auto', tolerance=None, against=None, "
+            "**options)"
+        ),
         "compile(step, x, state, static=None, *, backend='auto', precision='float32')",
         "data",
         (
@@ -31,7 +34,7 @@ API = {
         ),
         (
             "generate(step, first, init, *, eos, max_length, static=None, temperature=0.0, "
-            "top_k=None, generator=None)"
+            "top_k=None, generator=None, return_state=False, backend='auto')"
         ),
         "invert_permutation(permutation)",
         "load(path)",
@@ -130,6 +133,7 @@ METHODS = {
     "CompiledStep.source": "()",
     "FrozenStep.__call__": "(x, state, static=None)",
     "FrozenStep.save": "(path)",
+    **{f"nn.{layer}.as_step": "()" for layer in ("RNN", "LSTM", "GRU", "Recurrent")},
     "nn.RNN.forward": "(input, hx=None, *, lengths=None)",
     "nn.LSTM.forward": "(input, hx=None, *, lengths=None)",
     "nn.GRU.forward": "(input, hx=None, *, lengths=None)",

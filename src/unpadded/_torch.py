@@ -16,7 +16,9 @@ import torch
 from torch import Tensor, nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd.function import _SingleLevelFunction
-from torch.nn.utils import parametrize
+from torch.nn.utils import parametrize, prune
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import register_pytree_node
@@ -36,6 +38,8 @@ GLOBAL_HOOKS = [getattr(torch.nn.modules.module, f"_global{name}") for name in M
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_functional = torch._is_functional_tensor
 is_profiling = torch._C._autograd._profiler_enabled
+# From a shape, strides and a dtype. It keeps the GIL, and is several times as quick as `empty`.
+empty_on_cpu: Callable[..., Tensor] = vars(torch._C._dynamo.guards)["_empty_strided_cpu"]
 
 
 class DispatchMode(TorchDispatchMode):
@@ -145,6 +149,13 @@ def cached_parametrizations(module: nn.Module) -> dict[str, Tensor]:
         return {}
     names: Any = module.parametrizations
     return {name: getattr(module, name) for name in names}
+
+
+def refresh_weights(module: nn.Module) -> None:
+    """Pruning and the older norms work a weight out in a hook, when the module is called."""
+    for hook in module._forward_pre_hooks.values():
+        if isinstance(hook, (prune.BasePruningMethod, SpectralNorm, WeightNorm)):
+            hook(module, ())
 
 
 @contextmanager

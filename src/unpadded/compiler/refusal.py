@@ -89,5 +89,9 @@ class Failure(Refusal):
         return Failure(f"fails while it is recorded ({type(error).__name__}: {error})")
 
 
+class Misfit(Failure):
+    """What the step returns is of the wrong shape, whatever the rows."""
+
+
 class Circumstance(Refusal):
     """The call and not the step rules out compiling, so there is nothing to warn of."""

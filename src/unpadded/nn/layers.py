@@ -5,7 +5,8 @@ They inherit their constructors, parameters and saved form from torch's, and rep
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import warnings
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import repeat
 from typing import Any
@@ -14,15 +15,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from unpadded._torch import is_autocasting
+from unpadded._torch import is_autocasting, refresh_weights
 from unpadded.errors import SequenceError
 from unpadded.nn import steps
 from unpadded.nn.fused import TorchForward, run_fused
 from unpadded.nn.graphs import as_fx_leaf, is_recording_a_graph, is_tracing_lengths, through_a_pack
 from unpadded.nn.inputs import Input, check_width, read_input, stored_tensor
-from unpadded.nn.stacking import Pass, run_stack
+from unpadded.nn.stacking import run_stack
 from unpadded.nn.states import checked_state, stack_rows
 from unpadded.nn.steps import Pair
+from unpadded.nn.streaming import Stack
 from unpadded.ragged import Ragged, packing
 from unpadded.ragged.offsets import Integers
 from unpadded.steps.flat_step import uncompiled
@@ -34,9 +36,30 @@ _STEPS: dict[str, Callable[..., Any]] = {
     "LSTM": steps.lstm,
 }
 _NATIVE_DTYPES = (torch.float32, torch.float64)
+_STAYS_IN_FLOAT = (
+    "torch.ao.quantization leaves unpadded's {} as it is. For int8, use "
+    'up.compile(layer.as_step(), x, state).freeze(precision="int8"), or quantize before convert.'
+)
 
 
-class RNN(nn.RNN):
+class _TorchStack(Stack, nn.RNNBase):
+    def _steps(self) -> Sequence[Callable[..., Any]]:
+        refresh_weights(self)
+        return _bound_steps(self, self.all_weights)
+
+    def _first_states(self, batch: int, dtype: torch.dtype | None) -> list[Any]:
+        weight = next(self.parameters())
+        zeros = [weight.new_zeros(shape[1:], dtype=dtype) for shape in _state_shapes(self, batch)]
+        return [tuple(zeros) if self.mode == "LSTM" else zeros[0]] * self.num_layers
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # torch's quantizers mark every module, and then pass over classes that they do not know.
+        if name == "qconfig" and self.mode in ("LSTM", "GRU"):
+            warnings.warn(_STAYS_IN_FLOAT.format(type(self).__name__), stacklevel=2)
+        super().__setattr__(name, value)
+
+
+class RNN(nn.RNN, _TorchStack):
     """`torch.nn.RNN`, for every kind of input that `unpadded.nn.LSTM` takes.
 
     >>> output, h = RNN(8, 16, nonlinearity="relu")(torch.randn(5, 2, 8), lengths=[5, 3])
@@ -50,7 +73,7 @@ class RNN(nn.RNN):
         return _forward(self, super().forward, input, hx, lengths)
 
 
-class GRU(nn.GRU):
+class GRU(nn.GRU, _TorchStack):
     """`torch.nn.GRU`, for every kind of input that `unpadded.nn.LSTM` takes.
 
     >>> output, h = GRU(8, 16, num_layers=2)(Ragged.from_lengths(torch.randn(5, 8), [3, 2]))
@@ -64,7 +87,7 @@ class GRU(nn.GRU):
         return _forward(self, super().forward, input, hx, lengths)
 
 
-class LSTM(nn.LSTM):
+class LSTM(nn.LSTM, _TorchStack):
     """`torch.nn.LSTM`, with the same arguments, parameters and results, and no work on padding.
 
     >>> xs = Ragged.from_lengths(torch.randn(5, 8), [3, 0, 2])
@@ -147,15 +170,18 @@ def _run_scans(
         rows = [state.to(xs.dtype).unbind() for state in states]
         inits = zip(*rows, strict=True) if is_lstm else rows[0]
 
-    step: Callable[..., Any] = steps.projected_lstm if layer.proj_size else _STEPS[layer.mode]
-    no_biases = () if layer.bias else (None, None)
-    passes: list[Pass] = []
-    for own, init in zip(weights, inits, strict=False):
-        passes.append((partial(step, *own[:2], *no_biases, *own[2:]), init, None))
+    pairs = zip(_bound_steps(layer, weights), inits, strict=False)
+    passes = [(step, init, None) for step, init in pairs]
     dropout = layer.dropout if layer.training else 0.0
     ys, finals = run_stack(passes, xs, bool(layer.bidirectional), dropout)
     parts = zip(*finals, strict=True) if is_lstm else [finals]
     return ys, list(map(stack_rows, parts, repeat(is_batched)))
+
+
+def _bound_steps(layer: nn.RNNBase, weights: list[list[nn.Parameter]]) -> list[Callable[..., Any]]:
+    step: Callable[..., Any] = steps.projected_lstm if layer.proj_size else _STEPS[layer.mode]
+    no_biases = () if layer.bias else (None, None)
+    return [partial(step, *own[:2], *no_biases, *own[2:]) for own in weights]
 
 
 def _checked_dtype(tokens: Tensor, weight: Tensor) -> torch.dtype:

@@ -15,12 +15,13 @@ from unpadded.errors import SequenceError
 from unpadded.nn.adapters import as_step, first_state, make_cell, recurrent_mask
 from unpadded.nn.inputs import Input, check_width, read_input, stored_tensor
 from unpadded.nn.stacking import run_stack
-from unpadded.nn.states import checked_state, stack_rows
+from unpadded.nn.states import are_alike, checked_state, stack_rows
+from unpadded.nn.streaming import Stack
 from unpadded.ragged.offsets import Integers
 from unpadded.steps.flat_step import uncompiled
 
 
-class Recurrent(nn.Module):
+class Recurrent(Stack):
     """A stacked, optionally bidirectional layer of any cell, called as `unpadded.nn.LSTM` is.
 
     >>> layer = Recurrent(nn.LSTMCell, 8, 16, num_layers=2, bidirectional=True)
@@ -95,7 +96,7 @@ class Recurrent(nn.Module):
                 check_width(tokens, self.input_size)
 
         inits = [first_state(cell, len(xs), dtype, tokens.device) for cell in self.cells]
-        is_stacked = _are_alike(inits)
+        is_stacked = are_alike(inits)
         if hx is not None:
             inits = _unstack(hx, inits, is_batched) if is_stacked else _read_list(hx, inits)
         rate = self.recurrent_dropout if self.training else 0.0
@@ -109,6 +110,18 @@ class Recurrent(nn.Module):
         ]
         ys, finals = run_stack(passes, xs, self.bidirectional, self.dropout * self.training)
         return restore(ys), _stack(finals, is_batched) if is_stacked else finals
+
+    def _steps(self) -> Sequence[Callable[..., Any]]:
+        if self.training and self.recurrent_dropout:
+            raise ValueError(
+                "recurrent_dropout keeps one mask for a whole sequence, which a step cannot do. "
+                "Call eval() on the layer first."
+            )
+        return [as_step(cell, False, self.zoneout, self.training) for cell in self.cells]
+
+    def _first_states(self, batch: int, dtype: torch.dtype | None) -> list[Any]:
+        like = next((p for p in self.parameters() if p.is_floating_point()), torch.empty(0))
+        return [first_state(cell, batch, dtype or like.dtype, like.device) for cell in self.cells]
 
     def extra_repr(self) -> str:
         options = ("bidirectional", "dropout", "recurrent_dropout", "zoneout", "batch_first")
@@ -126,11 +139,6 @@ def _probability(value: float, name: str) -> float:
     if isinstance(value, bool) or not 0 <= value <= 1:
         raise ValueError(f"{name} must be a probability from 0 to 1, not {value!r}.")
     return float(value)
-
-
-def _are_alike(states: Sequence[Any]) -> bool:
-    flat = map(flatten, states)
-    return len({(tree, *[leaf.shape for leaf in leaves]) for leaves, tree in flat}) == 1
 
 
 def _stack(states: Sequence[Any], is_batched: bool) -> Any:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from unpadded._torch import is_autocasting
+from unpadded._tree import flatten
 from unpadded.errors import SequenceError
 
 
@@ -35,3 +37,9 @@ def checked_state(
 def stack_rows(rows: Sequence[Tensor], is_batched: bool) -> Tensor:
     """One tensor of every cell's last state. It is never a view, which `detach_` would refuse."""
     return torch.stack(tuple(rows)) if is_batched else torch.cat(tuple(rows))
+
+
+def are_alike(states: Sequence[Any]) -> bool:
+    """Whether the cells' states can be stacked."""
+    flat = map(flatten, states)
+    return len({(tree, *[leaf.shape for leaf in leaves]) for leaves, tree in flat}) == 1

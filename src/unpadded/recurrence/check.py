@@ -15,10 +15,12 @@ from unpadded.ragged import Ragged
 from unpadded.recurrence.scan import scan
 from unpadded.steps.compiled import CompiledStep
 from unpadded.steps.flat_step import Step
+from unpadded.steps.frozen import FrozenStep
 from unpadded.steps.reach import PrivateCopy, spell, walk
 
 # Relative to the largest value of each tensor.
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+FROZEN_TOLERANCES = {"float32": 0.0, "bfloat16": 2e-2, "int8": 5e-2}
 _SMALLEST_SCALE = 1e-3
 
 
@@ -30,11 +32,13 @@ def check(
     static: Any = None,
     backend: str = "auto",
     tolerance: float | None = None,
+    against: Step | None = None,
     **options: Any,
 ) -> None:
     """Raises `AssertionError` if `backend` and the float64 reference disagree on this call.
 
         up.check(cell, xs, init, backend="native")
+        up.check(frozen, xs, init, against=cell)
 
     It compares `ys`, `final`, and the gradients of all inputs and captured tensors that need one.
     The reference is `backend="eager"`, with every floating-point tensor in float64. The arguments
@@ -42,16 +46,23 @@ def check(
 
     Args:
         tolerance: The largest error allowed, relative to each tensor's largest value. By default
-            1e-4 for float32 and 1e-9 for float64. A chaotic recurrence needs more.
+            1e-4 for float32 and 1e-9 for float64. A chaotic recurrence needs more. For a step that
+            is frozen in bfloat16 it is 2e-2, and in int8 5e-2. With 0, the message gives the error.
+        against: The step that gives the reference, if not `step` itself. A frozen step needs the
+            one that it was made from. Gradients are then left out.
     """
+    if isinstance(reference := step if against is None else against, FrozenStep):
+        raise TypeError(
+            "A frozen step has no Python to run in float64. Pass the step that it was made from, "
+            "as in check(frozen, xs, init, against=step)."
+        )
     leaves, tree = flatten({"xs": xs, "init": init, "static": static})
-    given = [
-        _tokens(leaf).detach().requires_grad_(_tokens(leaf).is_floating_point()) for leaf in leaves
-    ]
+    given = [_tokens(leaf).detach() for leaf in leaves]
+    given = [t.requires_grad_(against is None and t.is_floating_point()) for t in given]
     names = [
         name for key, part in tree.build(leaves).items() for name in flatten(part)[1].names(key)
     ]
-    reach = walk(step.__wrapped__ if isinstance(step, CompiledStep) else step)
+    reach = walk(reference.__wrapped__ if isinstance(reference, CompiledStep) else reference)
     # A copy, so that the reference starts from the same values, and stores nothing in float64.
     untouched = PrivateCopy(*reach.objects(), shares_tensors=True).step
     captured = [
@@ -81,7 +92,7 @@ def check(
             for n, t in zip(of.names(root), found, strict=True)
         }
 
-    with torch.enable_grad():
+    with torch.set_grad_enabled(against is None):
         randomness = torch.get_rng_state()
         actual = run(step, given, backend)
         if not torch.equal(randomness, torch.get_rng_state()):
@@ -89,12 +100,16 @@ def check(
         wide = [_widened(tensor) for tensor in given]
         with intercepting(widened, _call_in_float64):
             expected = run(untouched, wide, "eager")
-    for results in (actual, expected):
+    if actual.keys() != expected.keys():
+        raise AssertionError(f"The step gives {[*actual]}, but the reference {[*expected]}.")
+    for results in (actual, expected) if against is None else ():
         results |= _gradients(results, sources)
-    precisions = (TOLERANCES.get(t.dtype, 0) for t in (*actual.values(), *given, *weights))
+    precisions = [TOLERANCES.get(t.dtype, 0) for t in (*actual.values(), *given, *weights)]
+    if isinstance(step, FrozenStep):
+        precisions.append(FROZEN_TOLERANCES[step.precision])
     allowed = max(precisions, default=0) if tolerance is None else tolerance
-    for name, reference in expected.items():
-        _compare(name, actual[name].detach().double(), reference.detach().double(), allowed)
+    for name, wanted in expected.items():
+        _compare(name, actual[name].detach().double(), wanted.detach().double(), allowed)
 
 
 def _tokens(leaf: Tensor | Ragged) -> Tensor:
@@ -124,6 +139,10 @@ def _gradients(outputs: dict[str, Tensor], sources: dict[str, Tensor]) -> dict[s
 
 
 def _compare(name: str, actual: Tensor, expected: Tensor, tolerance: float) -> None:
+    if actual.shape != expected.shape:
+        raise AssertionError(
+            f"{name} has shape {list(actual.shape)}, but should have {list(expected.shape)}."
+        )
     sizes = expected.abs().nan_to_num(0, 0, 0)
     scale = max(float(sizes.max()) if sizes.numel() else 0, _SMALLEST_SCALE)
     is_wrong = ~torch.isclose(actual, expected, rtol=0, atol=tolerance * scale, equal_nan=True)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from unpadded import _torch
+from unpadded._cached import cached
 from unpadded._tree import Tree
 from unpadded.backends.batch import Runner
 from unpadded.backends.torch_ops import TorchLoop
@@ -18,6 +19,7 @@ from unpadded.backends.triton import TritonLoop
 from unpadded.compiler.record import OpStream, Sample, Trace, record_for_any_batch
 from unpadded.compiler.refusal import Failure, Refusal
 from unpadded.compiler.stage import Backward, Loop, Program
+from unpadded.compiler.stage.inference import single_step, table_rows, tabulated
 from unpadded.steps.compiling import compiling
 from unpadded.steps.flat_step import FlatStep, as_failure
 
@@ -63,6 +65,7 @@ class Executable:
     nonempty: list[int]  # the ragged axes that the step would refuse an empty sequence of
     _runners: dict[tuple[str, Loop], Runner | Refusal] = field(default_factory=dict)
     _backwards: dict[tuple[bool, ...], Backward] = field(default_factory=dict)
+    _searches: dict[int, Any] = field(default_factory=dict)  # by the rows of their largest table
 
     def backward(self, given: tuple[bool, ...]) -> Backward:
         if given not in self._backwards:
@@ -79,6 +82,20 @@ class Executable:
             except Refusal as refusal:
                 self._runners[backend, loop] = refusal.without_frames()
         return self._runners[backend, loop]
+
+    @cached
+    def _table_rows(self) -> set[int]:
+        return table_rows(self.program.forward)
+
+    def search(self, tokens: int) -> Any:
+        """For about so many tokens, which repay multiplying an embedding of as many rows whole."""
+        most = max((rows for rows in self._table_rows if rows <= tokens), default=0)
+        if most not in self._searches:
+            with compiling():
+                cpu, loop = cpu_backend(), single_step(tabulated(self.program.forward, most))
+                step = cpu.NativeLoop(loop, is_single_step=True)
+                self._searches[most] = cpu.NativeSearch(step, len(self.program.states))
+        return self._searches[most]
 
     def forward(self, backend: str) -> Runner:
         """On a backend that `backend_for` has given."""

@@ -22,7 +22,7 @@ from unpadded.compiler.record import (
     TensorStep,
     observe,
 )
-from unpadded.compiler.refusal import Failure, Refusal
+from unpadded.compiler.refusal import Failure, Misfit, Refusal
 from unpadded.ragged import Ragged
 from unpadded.ragged.any_length import AnyLength
 from unpadded.ragged.container import unchecked
@@ -61,14 +61,23 @@ class FlatStep:
         return self.function(x, state) if static is None else self.function(x, state, static)
 
     def __call__(
-        self, xs: Sequence[Leaf], states: Sequence[Leaf], statics: Sequence[Leaf]
+        self,
+        xs: Sequence[Leaf],
+        states: Sequence[Leaf],
+        statics: Sequence[Leaf],
+        is_recording: bool = False,
     ) -> tuple[list[Any], list[Any]]:
         with without_function_modes():  # whose every call is slow
             rows = len(xs[0])
             before = [describe(leaf, rows) for leaf in states]
         result = self.call_unchecked(xs, states, statics)
         with without_function_modes():
-            return self._checked(result, rows, before)
+            try:
+                return self._checked(result, rows, before)
+            except ValueError as error:
+                if is_recording:
+                    raise Misfit(f"returns what a compiled step may not ({error})") from None
+                raise
 
     def _checked(self, result: Any, rows: int, before: list[str]) -> tuple[list[Any], list[Any]]:
         check_pair(result, "y")
@@ -99,7 +108,7 @@ class FlatStep:
             }
             pairs = zip(given.statics, positions, strict=True)
             statics = [unchecked(static, levels[p]) if p else static for static, p in pairs]
-            ys, states = self(given.xs, given.states, statics)
+            ys, states = self(given.xs, given.states, statics, is_recording=True)
             if any(isinstance(y, Ragged) for y in ys):
                 raise Refusal("returns a Ragged as y", "Reduce it along its steps")
             nonempty.update(p.ragged_axis for p, level in levels.items() if level.needs_tokens)

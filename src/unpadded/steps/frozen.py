@@ -4,38 +4,25 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Callable, Hashable, Sequence
-from functools import partial
-from operator import attrgetter
+from collections.abc import Hashable
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import torch
-from torch import Tensor
 
-from unpadded import _torch
-from unpadded._tree import Tree, flatten
-from unpadded.compiler.record import Arguments, is_intercepting
+from unpadded._torch import is_transforming
+from unpadded._tree import flatten
 from unpadded.compiler.refusal import Refusal
 from unpadded.export import FrozenProgram, step_file
+from unpadded.steps.compiling import lock
 from unpadded.steps.flat_step import single_step_call, uncompiled
-from unpadded.steps.frozen_runner import FrozenRunner, failed_check
+from unpadded.steps.frames import MAX_ROWS, Form, traits
+from unpadded.steps.frozen_runner import FrozenRunner
 from unpadded.steps.reach import Sealed
 from unpadded.steps.search import store
 
 MAX_FORMS = 256
-_traits = attrgetter("__class__", "shape", "dtype", "is_cpu", "layout")
 _is_compiling = torch.compiler.is_dynamo_compiling
-
-
-class _Form(NamedTuple):
-    """What has been worked out for the frames that have the same trees, shapes and dtypes."""
-
-    launch: Callable[[list[int], Sequence[Tensor]], None]
-    order: Sequence[int]  # where the call has each of the program's arguments
-    makers: Sequence[Callable[[], Tensor]]  # of the program's results
-    states: Sequence[int]  # where those have each of the call's states
-    ys: slice
 
 
 class FrozenStep(Sealed):
@@ -57,60 +44,30 @@ class FrozenStep(Sealed):
         """:meta private:"""
         self.runner, self.precision = FrozenRunner(program), program.precision
         self.__qualname__ = program.interface.name
-        self._y_tree, self._has_error_flag = program.interface.y_tree, program.has_error_flag
-        self._forms: dict[Hashable, _Form] = {}
+        self._forms: dict[Hashable, Form] = {}
 
     def __call__(self, x: Any, state: Any, static: Any = None) -> tuple[Any, Any]:
-        """One frame: a step for each row, on the calling thread. Returns `(y, state)`."""
+        """One frame: a step for each row. Returns `(y, state)`."""
         if _is_compiling():
             return uncompiled(FrozenStep.__call__)(self, x, state, static)
-        if is_intercepting() or _torch.is_transforming():
-            self.runner.check_unwatched()
         (leaves, x_tree), (states, state_tree) = flatten(x), flatten(state)
         statics, static_tree = flatten(static)
         leaves += states + statics
         try:
-            key = x_tree, state_tree, static_tree, *map(_traits, leaves)
+            key = x_tree, state_tree, static_tree, *map(traits, leaves)
         except (AttributeError, RuntimeError):  # a leaf is no plain tensor
-            return self._scan_one_step(x, state, static, None)
-        if (form := self._forms.get(key)) is None:
-            return self._scan_one_step(x, state, static, key)
+            return self._checked_frame(x, state, static, None)
+        form = None if is_transforming() else self._forms.get(key)
+        return (form and form.run(leaves)) or self._checked_frame(x, state, static, key)
 
-        launch, order, makers, next_states, ys = form
-        if not all(map(Tensor.is_contiguous, leaves)) or any(map(Tensor.is_neg, leaves)):
-            leaves = [leaf.resolve_neg().contiguous() for leaf in leaves]
-        addresses = [leaves[at].data_ptr() for at in order]
-        if not all(addresses):
-            return self._scan_one_step(x, state, static, None)
-        results = [make() for make in makers]
-        launch(addresses, results)
-        if self._has_error_flag and results[-1].any():
-            raise failed_check(self.__qualname__)
-        y = self._y_tree.build(results[ys])
-        return y, state_tree.build([results[at] for at in next_states])
-
-    def _scan_one_step(self, x: Any, state: Any, static: Any, key: Hashable) -> tuple[Any, Any]:
-        """Checks everything. Later calls with this `key` need not."""
-        step, batch, leaves = single_step_call(self, x, state, static)
-        results = self.runner.run(step, batch, leaves, self.runner.frame_loop)
-        if key and batch.tokens and self.runner.has_plain_frames:
-            store(self._forms, key, self._form(step.trees, leaves, batch.tokens), MAX_FORMS)
+    def _checked_frame(self, x: Any, state: Any, static: Any, key: Hashable) -> tuple[Any, Any]:
+        """Checks everything, so that later frames of the same form need not."""
+        (step, batch, leaves), runner = single_step_call(self, x, state, static), self.runner
+        results = runner.run(step, batch, leaves, runner.frame_loop)
+        if key and runner.has_plain_frames and 0 < batch.tokens <= MAX_ROWS:
+            with lock:
+                store(self._forms, key, Form(runner, step.trees, leaves), MAX_FORMS)
         return step.build(*results)
-
-    def _form(self, trees: Sequence[Tree], leaves: Arguments[Any], rows: int) -> _Form:
-        interface, loop = self.runner.program.interface, self.runner.frame_loop
-        numbers = iter(range(len(leaves.leaves)))
-        given = ([next(numbers) for _ in part] for part in leaves)
-        order = Arguments(*map(Tree.reorder, interface.trees, trees, given))
-        makers = [
-            partial(
-                torch.empty(0, dtype=leaf.dtype, device="cpu").new_empty, (rows, *leaf.features)
-            )
-            for leaf in self.runner.result_types
-        ]
-        states = trees[1].reorder(interface.trees[1], range(len(leaves.states)))
-        ys = slice(len(states), len(states) + len(interface.ys))
-        return _Form(partial(loop.step, loop.prepare(rows)), order.leaves, makers, states, ys)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file for `load`, atomically. It holds no pickle and no machine code."""

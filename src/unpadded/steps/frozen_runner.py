@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,10 +12,11 @@ from unpadded import _torch
 from unpadded._cached import cached
 from unpadded.backends.batch import Batch, Runner
 from unpadded.backends.torch_ops import TorchLoop
-from unpadded.compiler.ir import build
+from unpadded.compiler.ir import Rate
 from unpadded.compiler.record import Arguments, is_intercepting
 from unpadded.compiler.refusal import Refusal
 from unpadded.compiler.stage import Loop
+from unpadded.compiler.stage.inference import single_step, table_rows, tabulated
 from unpadded.export import FrozenProgram, LeafType
 from unpadded.ragged import checked_offsets
 from unpadded.steps.autograd import derive
@@ -33,22 +33,29 @@ class FrozenRunner:
         self.ragged_axes, self._packed = program.ragged_axes, program.weight_values
         self.result_types = [*self.interface.arguments.states, *self.interface.ys]
         self.result_types += [LeafType(torch.bool, ())] * program.has_error_flag
-        self.loop = self.frame_loop = self.packed(program.loop)
+        self.loop = self.packed(program.loop)
         self.has_plain_frames = not (program.derived or any(self.ragged_axes))
-        if self.has_plain_frames and self.loop.has_prologue:
-            self.frame_loop = self.packed(self._without_prologue())
-        self.searches: dict[Any, Any] = {}
 
     def packed(self, loop: Loop, is_single_step: bool = False) -> Any:
         with compiling():
             return cpu_backend().PackedLoop(loop, self._packed, is_single_step)
 
-    def _without_prologue(self) -> Loop:
+    @cached
+    def frame_loop(self) -> Any:
         """With one token a sequence, nothing is gained by working on a static ahead of the loop."""
-        xs, states, statics = map(len, self.interface.arguments)
-        given = self.program.loop.inputs[xs + states :][:statics]
-        by_token = {node: build.for_each_token(node) for node in given}
-        return self.program.loop.rewritten(partial(build.substitute, replacements=by_token))
+        if not self.has_plain_frames:
+            return self.loop
+        loop = self.program.loop
+        given = [node for node in loop.inputs if node.rate is Rate.SEQUENCE]
+        return self.packed(single_step(loop, given), True)
+
+    @cached
+    def search(self) -> tuple[Any, list[Tensor]]:
+        """With the weights that it reads."""
+        loop = self.program.loop
+        with compiling():
+            step = self.packed(single_step(tabulated(loop, max(table_rows(loop), default=0))), True)
+            return cpu_backend().NativeSearch(step, len(loop.states)), step.weights
 
     @cached
     def in_torch_ops(self) -> Runner:

@@ -199,9 +199,7 @@ class Search:
             kept = Unbound(answer[0], [places.get(id(t), -1) for t in answer.tensors], answer[2:])
             is_guarded = -1 not in kept.places
         else:  # a failure may be the rows' fault, and what a step rewrites is not guarded
-            is_guarded = not (
-                isinstance(answer, Failure) or (self.effects.refusal and entry.ignored)
-            )
+            is_guarded = not (type(answer) is Failure or (self.effects.refusal and entry.ignored))
         if is_guarded and entry.is_complete and entry.ignored <= self.effects.rewritten:
             _, numbers = entry.guard(self.step.function) or (None, None)
             if numbers == self.numbers:

@@ -2,5 +2,6 @@
 
 from unpadded.backends.cpu.native import NativeLoop, check_dtypes
 from unpadded.backends.cpu.packed import PackedLoop
+from unpadded.backends.cpu.search import NativeSearch
 
-__all__ = ["NativeLoop", "PackedLoop", "check_dtypes"]
+__all__ = ["NativeLoop", "NativeSearch", "PackedLoop", "check_dtypes"]

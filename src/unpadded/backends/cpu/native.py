@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from array import array
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -37,26 +37,28 @@ _PARTS_BYTES = ctypes.sizeof(_Parts)
 
 
 class NativeLoop:
-    def __init__(self, loop: Loop, plan: KernelPlan | None = None) -> None:
-        if plan is None:
-            check_dtypes(loop)
-            plan = KernelPlan(loop)
-        self._plan = plan
+    def __init__(self, loop: Loop, is_single_step: bool = False) -> None:
+        self._plan = plan = self._planned(loop, is_single_step)
         self.loop = loop = plan.loop
         self.phases: Mapping[Node, Phase] = plan.phases
-        self._run = self._compile(plan)
-        self._workspace, self._split = Workspace(plan, host()), Splitter(plan)
+        self.address = self._compile(plan)
+        self._run = KERNEL(self.address)
+        self._workspace, self.split = Workspace(plan, host()), Splitter(plan)
         self._saved_bytes = plan.memory.row_bytes.get(("saved", "slot"), 0)
         self._tile_rows, self._stores = plan.tile_rows, bool(loop.stored)
-        self._tensors = Tensors(plan)
+        self.tensors = Tensors(plan)
 
-    def _compile(self, plan: KernelPlan) -> Callable[[int], int]:
+    def _planned(self, loop: Loop, is_single_step: bool) -> KernelPlan:
+        check_dtypes(loop)
+        return KernelPlan(loop, False, is_single_step)
+
+    def _compile(self, plan: KernelPlan) -> int:
         with refusing_without_llvm():
             imports = runtime.torch_symbols() | runtime.scheduler().addresses
             for dtype in {s.node.args[0].dtype for s in plan.statements if s.is_product}:
                 imports |= runtime.products(TYPES[dtype]).addresses
             self._library = Library(emit_kernel(plan, host()), ["run"], imports)
-        return KERNEL(self._library.addresses["run"])
+        return self._library.addresses["run"]
 
     def source(self) -> str:
         return emit_kernel(self._plan, host())
@@ -68,40 +70,43 @@ class NativeLoop:
         shapes: Sequence[Sequence[int]],
         saved: Sequence[Tensor],
     ) -> tuple[list[Tensor], list[Tensor]]:
-        line, written = self._tensors.line_up(batch, inputs, shapes)
+        line, written = self.tensors.line_up(batch, inputs, shapes)
         size, stored, parts = batch.tokens * self._saved_bytes + SLACK, [], 0
         if saved:
             saved, parts = _unpack(saved[0], size, batch)
-        split = self._split(batch, parts)
+        split = self.split(batch, parts)
         if self._stores:
             saved = stored = [buffers.lend(size + _PARTS_BYTES)]
             _Parts.from_address(stored[0].data_ptr() + size).value = split[0]
         addresses = list(map(Tensor.data_ptr, line))
-        self._launch(*self.frame(batch, split, addresses, saved[0].data_ptr() if saved else 0))
-        return self._tensors.results(batch, line, written, shapes), stored
+        frame, workspace = self.frame(batch, split, addresses, saved[0].data_ptr() if saved else 0)
+        self._launch(frame)
+        buffers.give_back(workspace)
+        return self.tensors.results(batch, line, written, shapes), stored
 
     def frame(
         self, batch: Batch, split: Split, addresses: list[int], saved: int = 0
     ) -> tuple[array[int], buffers.Buffer]:
         """With the workspace that it points to."""
-        longest_axis = 0
+        longest_axis, addresses = 0, addresses[:]
         for axis in self.loop.ragged_axes:
             addresses.append(batch.ragged_axes[axis].ctypes.data)
             longest_axis = max(longest_axis, int(np.diff(batch.ragged_axes[axis]).max()))
-        tile_cost = max(self._split.token_cost(batch), LEAST_TOKEN_COST) * self._tile_rows
-        tiles, (parts, team) = _WORK_BETWEEN_PAUSES // tile_cost + 1, split
+        tiles, (parts, team) = self.tokens_between_pauses(batch) // self._tile_rows + 1, split
 
         sizes = batch.sequences, batch.tokens, longest_axis, parts
         workspace = buffers.take(self._workspace.nbytes(*sizes))
-        header = *sizes, team, tiles, batch.reverse, saved, workspace.address, 0
+        header = *sizes, team, tiles, batch.reverse, saved, workspace.address, 0, 0
         frame = array("q", [*_KERNELS_OWN_FIELDS, *header, *addresses])
         frame.frombytes(batch.offsets.tobytes())
         return frame, workspace
 
-    def _launch(self, frame: array[int], workspace: buffers.Buffer) -> None:
+    def tokens_between_pauses(self, batch: Batch) -> int:
+        return _WORK_BETWEEN_PAUSES // max(self.split.token_cost(batch), LEAST_TOKEN_COST)
+
+    def _launch(self, frame: array[int]) -> None:
         while (status := self._run(frame.buffer_info()[0])) == _PAUSED:
             pass
-        buffers.give_back(workspace)
         if status:
             raise fault_of(frame, status)
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from array import array
-from collections.abc import Sequence
-from typing import NamedTuple
+import itertools
+import struct
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -22,15 +22,6 @@ from unpadded.compiler.ir.evaluate import Values
 from unpadded.compiler.stage import Loop
 from unpadded.compiler.stage.inference import work_out
 
-_WORKSPACE, _FIRST_TENSOR = int(Header.WORKSPACE), len(Header)
-
-
-class Prepared(NamedTuple):
-    """All of a call but the addresses of its tensors and of its workspace."""
-
-    frame: array[int]
-    workspace_bytes: int
-
 
 class PackedLoop(NativeLoop):
     """Its last inputs are its own `weights`.
@@ -39,26 +30,39 @@ class PackedLoop(NativeLoop):
     """
 
     def __init__(self, loop: Loop, known: Values, is_single_step: bool = False) -> None:
-        plan = KernelPlan(with_panels(loop, host()), True, is_single_step)
-        super().__init__(loop, plan)
+        super().__init__(loop, is_single_step)
+        plan = self._plan
         self.weights = work_out(plan.folded, known)
         known.update(zip(plan.folded, self.weights, strict=True))
-        self.has_prologue = len(plan.memory.tensors) > sum(
-            map(len, (plan.loop.inputs, plan.loop.states, plan.loop.emitted))
-        )
-        self._addresses = [weight.data_ptr() for weight in self.weights]
+        self._workspaces: list[buffers.Buffer] = []  # that no frame is using
+        self._rounds = itertools.count()
 
-    def prepare(self, rows: int) -> Prepared:
-        """For one step of so many sequences, on the calling thread. There may be no prologue."""
+    def _planned(self, loop: Loop, is_single_step: bool) -> KernelPlan:
+        return KernelPlan(with_panels(loop, host()), True, is_single_step)
+
+    def launcher(self, rows: int) -> Callable[[list[int], Sequence[Tensor]], None]:
+        """Runs a single step of so many rows on the calling thread, from the addresses of its
+        inputs into its results. It checks nothing, and the loop may have no prologue."""
         batch = Batch(np.arange(rows + 1), False, torch.device("cpu"), {})
-        frame, workspace = self.frame(batch, ALONE, [0] * len(self._plan.memory.tensors))
-        buffers.give_back(workspace)
-        return Prepared(frame, self._workspace.nbytes(rows, rows, 0, 1))
+        tensors = len(self._plan.memory.tensors)
+        blank, sized = self.frame(batch, ALONE, [0] * tensors)
+        buffers.give_back(sized)
+        nbytes = self._workspace.nbytes(rows, rows, 0, 1)
+        weights = [weight.data_ptr() for weight in self.weights]
+        # The workspace, the owners and the round end the header, and the tensors follow them.
+        fill, start = struct.Struct(f"{3 + tensors}q").pack_into, 8 * Header.WORKSPACE
+        workspaces, rounds, address_of = self._workspaces, self._rounds, Tensor.data_ptr
 
-    def step(self, prepared: Prepared, inputs: list[int], results: Sequence[Tensor]) -> None:
-        """Nothing is checked: `inputs` are the addresses of tensors of the right sizes."""
-        frame, workspace = prepared.frame[:], buffers.take(prepared.workspace_bytes)
-        addresses = array("q", [*inputs, *self._addresses, *map(Tensor.data_ptr, results)])
-        frame[_FIRST_TENSOR : _FIRST_TENSOR + len(addresses)] = addresses
-        frame[_WORKSPACE] = workspace.address
-        self._launch(frame, workspace)
+        def launch(inputs: list[int], results: Sequence[Tensor]) -> None:
+            try:
+                workspace = workspaces.pop()
+            except IndexError:
+                workspace = buffers.take(nbytes)
+            if workspace.nbytes < nbytes:
+                workspace = buffers.take(nbytes)
+            frame, outputs = blank[:], map(address_of, results)
+            fill(frame, start, workspace.address, 0, next(rounds), *inputs, *weights, *outputs)
+            self._launch(frame)
+            workspaces.append(workspace)
+
+        return launch

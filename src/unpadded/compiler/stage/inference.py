@@ -46,14 +46,14 @@ def work_out(folded: Sequence[Node], weights: Values) -> list[Tensor]:
     return [flat(values[node]).contiguous() for node in folded]
 
 
-def single_step(loop: Loop) -> Loop:
-    """One step of `loop`, for rows that each bring their own state.
+def single_step(loop: Loop, statics: Sequence[Node] = ()) -> Loop:
+    """One step of `loop`, for rows that each bring their own state, and these `statics`.
 
     It has no states. It emits the next states of `loop`, and then what that emits.
     """
     by_row = {
         node: build.placeholder(f"{node.name} of a row", node.size, node.dtype, Rate.TOKEN)
-        for node in loop.states
+        for node in (*loop.states, *statics)
     }
     inputs = [by_row.get(node, node) for node in loop.inputs]
     emitted = build.substitute([*loop.next_states, *loop.emitted], by_row)

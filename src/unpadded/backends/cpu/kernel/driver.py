@@ -43,7 +43,8 @@ class _Kernel:
         frame, members = self._frame(f), emit_members(self.module, lead)
         with f.when(frame.address[Header.RESUMING].eq(0)):
             self._schedule(frame)
-            pack_weights(frame)
+            with f.when(frame.address[Header.ROUND].eq(0)):
+                pack_weights(frame)
             self._copy_states(frame, is_first=True)
         has_team = frame.address[Header.TEAM_SIZE] > 1
         with f.when(has_team):
@@ -60,6 +61,7 @@ class _Kernel:
                 frame.address[Header.FAULT_INDEX] = progress[Progress.FAULT_INDEX]
                 frame.address[Header.FAULT_BOUND] = progress[Progress.FAULT_BOUND]
         with f.when(status.value.eq(Status.DONE)):
+            frame.address[Header.ROUND] += 1
             self._copy_states(frame, is_first=False)
             if self.plan.own_totals:
                 shares = -(-max(node.size for node in self.plan.own_totals) // _SHARE)

@@ -37,6 +37,7 @@ class Header(IntEnum):
     SAVED = 11
     WORKSPACE = 12
     OWNERS = 13  # for a single step, which has no offsets: the sequence of each row, or null
+    ROUND = 14  # how many times the kernel has run to its end with this frame
 
 
 class Status(IntEnum):
@@ -44,6 +45,8 @@ class Status(IntEnum):
     PAUSED = 1
     BAD_INDEX = 2
     DIVIDED_BY_ZERO = 3
+    FAILED_CHECK = 4  # these two are found by a search, and not by its kernel
+    BAD_LOG_PROBS = 5
 
 
 class Progress(IntEnum):
@@ -56,7 +59,7 @@ class Progress(IntEnum):
 
 
 class Workspace:
-    """The layout of a call's temporary memory: the schedule, packed weights, each part's scratch,
+    """The layout of a call's temporary memory: packed weights, the schedule, each part's scratch,
     the states, and each part's buffers for the positions of a ragged axis."""
 
     def __init__(self, plan: KernelPlan, target: Target) -> None:
@@ -112,7 +115,8 @@ class Frame:
         self.longest_axis = address[Header.LONGEST_AXIS]
         count = len(plan.memory.tensors) + len(plan.loop.ragged_axes)
         self._arrays = [self._pointer(len(Header) + at) for at in range(count)]
-        self._saved, start = self._pointer(Header.SAVED), self._pointer(Header.WORKSPACE)
+        self._saved, self._packed = self._pointer(Header.SAVED), self._pointer(Header.WORKSPACE)
+        start = self._packed + workspace.weight_bytes
         self.tables = Tables.at(start, self.parts, self.tokens)
         self._memory = start + Tables.nbytes(self.parts, self.tokens, self.sequences)
 
@@ -130,10 +134,10 @@ class Frame:
         return self._arrays[ragged_axes.index(axis) - len(ragged_axes)]
 
     def packed(self, weight: Weight) -> Value:
-        return self._memory + self.workspace.packed[weight]
+        return self._packed + self.workspace.packed[weight]
 
     def scratch(self, part: Value) -> Value:
-        return self._memory + self.workspace.weight_bytes + part * self.workspace.part_bytes
+        return self._memory + part * self.workspace.part_bytes
 
     def buffer(self, place: Place, part: Value | None = None) -> Value:
         if place.region == "tensor":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from unpadded.backends.cpu.codegen import TYPES, Function, Module, Value
 from unpadded.backends.cpu.kernel.frame import PHASE_PARAMETERS, Frame, Header, Slots, Workspace
@@ -38,13 +38,33 @@ def emit_phase(
 def _emit_tasks(f: Function, plan: KernelPlan, workspace: Workspace, tasks: Sequence[Task]) -> None:
     address, part, *slots, step = f.args
     emitter = _Phase(Frame(f, address, plan, workspace), part, Slots(*slots), step)
-    for task in tasks:
-        if not isinstance(task, Statement):
-            emitter.passes(task)
-        elif task.node.is_total:
-            emitter.total_product(task)
+    for run in _independent_runs(tasks):
+        if not isinstance(first := run[0], Statement):
+            emitter.passes(first)
+        elif first.node.is_total:
+            emitter.total_product(first)
         else:
-            emitter.product(task)
+            emitter.products(run)
+
+
+def _independent_runs(tasks: Sequence[Task]) -> list[list[Any]]:
+    """Neighbouring products that may be done in any order go together. All else is alone."""
+    runs: list[list[Any]] = []
+    for task in tasks:
+        others = runs[-1] if runs and _is_product(task) and _is_product(runs[-1][0]) else None
+        if others and all(_is_apart(task, other) for other in others):
+            others.append(task)
+        else:
+            runs.append([task])
+    return runs
+
+
+def _is_product(task: Task) -> bool:
+    return isinstance(task, Statement) and not task.node.is_total
+
+
+def _is_apart(product: Any, earlier: Statement) -> bool:
+    return all(read.array is not earlier.write.array for read in product.reads)
 
 
 def total_buffer(frame: Frame, node: Node, part: Value) -> Value:
@@ -70,6 +90,7 @@ class _Phase:
     def __init__(self, frame: Frame, part: Value, rows: Slots, step: Value) -> None:
         self.f, self.frame, self.plan = frame.f, frame, frame.plan
         self.part, self.rows, self.step = part, rows, step
+        self.is_odd = (step + frame.address[Header.ROUND]) & 1
 
     def passes(self, passes: Sequence[Pass]) -> None:
         f, progress = self.f, self.frame.scratch(self.part)
@@ -140,7 +161,15 @@ class _Phase:
         pitch = self.plan.memory.places[access.array].pitch
         return row + access.layout.offset * itemsize, pitch, strides
 
-    def product(self, statement: Statement) -> None:
+    def products(self, statements: Sequence[Statement]) -> None:
+        """Odd steps take them backwards, to start with the weights that are still in the cache."""
+        with self.f.loop(len(statements)) as count:
+            turn = self.is_odd.ne(0).select(len(statements) - 1 - count, count)
+            for at, statement in enumerate(statements):
+                with self.f.when(turn.eq(at)):
+                    self._product(statement)
+
+    def _product(self, statement: Statement) -> None:
         """`[rows, groups, m, k] @ [groups, k, n]`. Either the rows or `m` are the matrix's rows."""
         f, node = self.f, statement.node
         (groups, m, k, n), operand = node.contraction, node.args[0].dtype
@@ -168,7 +197,7 @@ class _Phase:
                         k=k // terms,
                         n=n,
                         accumulate=False,
-                        is_descending=self.step & 1,
+                        is_descending=self.is_odd,
                         team=self.frame.address[Header.TEAM],
                     ).emit(f, b.routine, TYPES[operand])
 

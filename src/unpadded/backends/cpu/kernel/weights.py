@@ -52,7 +52,8 @@ def emit_for_each_form(
 
 def _is_packed(frame: Frame, weight: Weight) -> Value:
     rows = frame.plan.weights[weight]
-    if rows is None or not _unpacked(frame, weight, frame.f.constant(0)):
+    is_repeated = frame.plan.is_single_step  # by a search, which packs for all its steps at once
+    if is_repeated or rows is None or not _unpacked(frame, weight, frame.f.constant(0)):
         return frame.f.constant(True, BOOL)
     return frame.tokens > FEW_ROWS // rows
 
