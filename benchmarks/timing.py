@@ -40,6 +40,16 @@ def race(runs: Mapping[str, Run], effort: Effort) -> dict[str, float]:
     return {name: median(taken) for name, taken in times.items()}
 
 
+def repeated(run: Run, times: int) -> Run:
+    """For what is too quick to time by itself."""
+
+    def runs() -> None:
+        for _ in range(times):
+            run()
+
+    return runs
+
+
 def in_fresh_process(function: Callable[..., Result], *args: Any, has_torch: bool = True) -> Result:
     """Calls `function` in a process that has run nothing else, and waits for that to end."""
     if has_torch and "forkserver" in multiprocessing.get_all_start_methods():

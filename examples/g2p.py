@@ -4,14 +4,17 @@
 
 The dictionary is at https://github.com/cmusphinx/cmudict. One step function is trained by `scan`
 and decoded by `beam_search`, and it attends to each word's letters without padding or a mask.
+The trained step is then frozen, saved and measured again in each precision.
 """
 
 import argparse
 import gzip
 import re
 import sys
+import tempfile
 import time
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -27,6 +30,7 @@ PHONEME = re.compile(r"[A-Z]{1,2}[012]?")
 Dictionary = dict[str, list[list[str]]]
 State = tuple[Tensor, Tensor, Tensor]
 Memory = tuple[up.Ragged, up.Ragged]
+Step = Callable[[Tensor, State, Memory], tuple[Tensor, State]]
 
 
 class Pronouncer(nn.Module):
@@ -60,11 +64,11 @@ class Pronouncer(nn.Module):
         return F.nll_loss(log_probs, phonemes[:, 1:])
 
     @torch.no_grad()
-    def pronounce(self, words: list[str], beam: int) -> list[list[str]]:
+    def pronounce(self, step: Step, words: list[str], beam: int) -> list[list[str]]:
         state, memory = self.encode(self.spell(words))
         first = torch.full((len(words),), BOUNDARY)
         hypotheses, _ = up.beam_search(
-            self.step, first, state, static=memory, eos=BOUNDARY, max_length=40, beam=beam
+            step, first, state, static=memory, eos=BOUNDARY, max_length=40, beam=beam
         )
         best = hypotheses[:, 0]
         return [[self.phonemes[at] for at in ids] for ids in best[best != BOUNDARY].tolist()]
@@ -124,14 +128,30 @@ def train(model: Pronouncer, dictionary: Dictionary, epochs: int) -> None:
         progress.set_postfix_str(f"loss {loss.item():.3f}", refresh=False)
 
 
-def word_error(model: Pronouncer, dictionary: Dictionary, beam: int) -> float:
+def word_error(model: Pronouncer, step: Step, dictionary: Dictionary, beam: int) -> float:
     """The share of words for which the best hypothesis is none of their pronunciations."""
     words, wrong = list(dictionary), 0
     for start in tqdm(range(0, len(words), BATCH), "decoding", unit="batch"):
         batch = words[start : start + BATCH]
-        guesses = zip(batch, model.pronounce(batch, beam), strict=True)
+        guesses = zip(batch, model.pronounce(step, batch, beam), strict=True)
         wrong += sum(guess not in dictionary[word] for word, guess in guesses)
     return wrong / len(words)
+
+
+def report(model: Pronouncer, dictionary: Dictionary, beam: int) -> None:
+    def measure(name: str, step: Step, note: str = "") -> None:
+        model.pronounce(step, list(dictionary)[:BATCH], beam)  # so that compiling is not timed
+        start = time.perf_counter()
+        error = word_error(model, step, dictionary, beam)
+        print(f"{name:10} word error {error:.2%} in {time.perf_counter() - start:.2f} s{note}")
+
+    measure("as trained", model.step)
+    examples = model.encode(model.spell(list(dictionary)[:1]))
+    compiled = up.compile(model.step, torch.tensor([BOUNDARY]), *examples)
+    with tempfile.TemporaryDirectory() as folder:
+        for precision in ("float32", "bfloat16", "int8"):
+            compiled.freeze(precision).save(path := Path(folder, "decoder.step"))
+            measure(precision, up.load(path), f", from a file of {path.stat().st_size:,} bytes")
 
 
 def main() -> None:
@@ -161,8 +181,8 @@ def main() -> None:
     start = time.perf_counter()
     train(model, training, args.epochs)
     print(f"trained on {len(training):,} words in {time.perf_counter() - start:.0f} s")
-    error_rate = word_error(model, held_out, args.beam)
-    print(f"word error {error_rate:.1%} on {len(held_out):,} held-out words")
+    print(f"measuring on {len(held_out):,} held-out words")
+    report(model, held_out, args.beam)
 
 
 if __name__ == "__main__":

@@ -37,6 +37,12 @@ def map_leaves(function, tree, *others):
     return function(tree, *others)
 
 
+def first_tokens(xs, init):
+    """An example of one step's input, with as many rows as `init`."""
+    rows = len(next(iter(named_tensors(init, "init").values())))
+    return map_leaves(lambda x: x.flat_values[:rows], xs)
+
+
 def named_tensors(tree, name):
     """The tensors of a tree by their paths, such as `final["h"]`."""
     if isinstance(tree, up.Ragged):

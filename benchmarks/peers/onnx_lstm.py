@@ -22,7 +22,7 @@ def solve(problem: Problem, mode: str, effort: Effort, threads: int) -> Answer:
 
 def _model(weights: Weights) -> bytes:
     width = weights.hidden.shape[1]
-    w, r, bias = map(_in_onnx_order, weights)
+    w, r, bias = map(in_onnx_order, weights)
     constants = {"w": w, "r": r, "b": np.concatenate([bias, np.zeros_like(bias)], axis=1)}
     graph = helper.make_graph(
         [helper.make_node("LSTM", ["x", *constants, "lengths"], ["y"], hidden_size=width)],
@@ -39,6 +39,6 @@ def _model(weights: Weights) -> bytes:
     return model.SerializeToString()
 
 
-def _in_onnx_order(gates: np.ndarray) -> np.ndarray:
+def in_onnx_order(gates: np.ndarray) -> np.ndarray:
     i, f, g, o = np.split(gates, 4)
     return np.concatenate([i, o, f, g])[None]

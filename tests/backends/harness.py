@@ -47,7 +47,8 @@ def shaped_like(name):
 def products(name, element):
     """The products with the tiles of the processor `name`, compiled for this one."""
     module = Module(shaped_like(name))
-    exports = [emit(module, element) for emit in (emit_gemm, emit_dots, emit_pack)]
+    routines = (emit_gemm, emit_dots, emit_pack) if element.is_float else (emit_gemm,)
+    exports = [emit(module, element) for emit in routines]
     return Library(str(module), exports, runtime.torch_symbols())
 
 

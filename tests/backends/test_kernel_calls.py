@@ -28,13 +28,13 @@ DENORMAL = 1e-40
 @pytest.fixture
 def statuses(monkeypatch):
     """What each call of a kernel returns, for kernels that are compiled from here on."""
-    compile_, seen = native.NativeLoop._compile, []
+    kernel_at, seen = native.KERNEL, []
 
-    def watched(loop, plan):
-        run = compile_(loop, plan)
+    def watched(address):
+        run = kernel_at(address)
         return lambda frame: seen.append(run(frame)) or seen[-1]
 
-    monkeypatch.setattr(native.NativeLoop, "_compile", watched)
+    monkeypatch.setattr(native, "KERNEL", watched)
     forget_plans(monkeypatch)
     return seen
 

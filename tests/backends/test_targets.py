@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 
+import unpadded as up
 from backends.harness import (
     TARGETS,
     cell_and_inputs,
@@ -30,8 +31,8 @@ ACCUMULATES = {
 }
 # The widest tile for each number of rows, in panels of two vectors, whose sums fill at most three
 # quarters of the registers.
-WITH_16_REGISTERS = {1: 4, 2: 2, 3: 2, 4: 1, 5: 1, 6: 1}
-WITH_32_REGISTERS = {1: 4, 2: 4, 3: 4, 4: 2, 5: 2, 6: 2}
+WITH_16_REGISTERS = {1: 6, 2: 2, 3: 2, 4: 1, 5: 1, 6: 1}
+WITH_32_REGISTERS = {1: 6, 2: 4, 3: 4, 4: 2, 5: 2, 6: 2}
 TILES = {
     "avx512": WITH_32_REGISTERS,
     "avx2": WITH_16_REGISTERS,
@@ -88,3 +89,15 @@ def test_other_processors_shapes_give_the_right_results(name, cell_type, emitted
     # 19 leaves a part of a vector over at every width.
     assert_matches_reference(*cell_and_inputs(cell_type, 5, 19, LENGTHS), backend="native")
     assert [type(target) for _, target in emitted] == [type(shaped_like(name))] * 2
+
+
+@pytest.mark.parametrize("name", OTHER_WIDTHS)
+@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
+def test_other_processors_shapes_give_the_same_narrow_products(name, precision, monkeypatch):
+    if TARGETS[name].vector_bits > host().vector_bits:
+        pytest.skip("LLVM does not split a dot-product instruction")
+    linear, x = torch.nn.Linear(37, 70), torch.randn(9, 37)
+    compiled = up.compile(lambda x, _: (linear(x), None), x, None)
+    wanted = up.scan(compiled.freeze(precision), x[None], None, backend="torch")[0][0]
+    generate_for(monkeypatch, name)
+    torch.testing.assert_close(compiled.freeze(precision)(x, None)[0], wanted)

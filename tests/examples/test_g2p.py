@@ -27,7 +27,8 @@ def test_it_learns_to_pronounce_words_that_it_has_not_seen(tmp_path, monkeypatch
     lines = [f"{word} {said}\n" for word, said in made_up_words().items()]
     path.write_bytes(gzip.compress("".join(lines).encode()))
     run(monkeypatch, path, "--epochs", 40, "--width", 24)
-    assert float(re.search(r"word error ([\d.]+)%", capsys.readouterr().out)[1]) < 25
+    errors = [*map(float, re.findall(r"word error ([\d.]+)%", capsys.readouterr().out))]
+    assert len(errors) == 4 and max(errors) < 25 and errors[0] == errors[1]
 
 
 def test_variants_are_merged_and_stress_and_notes_dropped(tmp_path):
@@ -51,7 +52,7 @@ def test_any_of_a_words_pronunciations_is_right():
     with torch.no_grad():
         model.output.bias[g2p.BOUNDARY] = 100
     dictionary = {"a": [["AE"], []], "b": [["B"]], "ab": [["AE", "B"]], "bb": [["B"]]}
-    assert g2p.word_error(model, dictionary, beam=2) == 0.75
+    assert g2p.word_error(model, model.step, dictionary, beam=2) == 0.75
 
 
 @pytest.mark.parametrize(

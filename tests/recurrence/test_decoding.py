@@ -18,6 +18,11 @@ EOS = 0
 KINDS = ("no static", "dense static", "ragged static", "ragged state")
 
 
+@pytest.fixture(autouse=True, params=["native", "eager"])
+def each_backend(request, monkeypatch):
+    monkeypatch.setenv("UNPADDED_BACKEND", request.param)
+
+
 class Problem:
     """A random model, and a batch for it. With `holes`, some tokens cannot follow others."""
 
@@ -53,6 +58,7 @@ class Problem:
         return log_probs.masked_fill(self.banned[token], -math.inf), {**state, "h": h.tanh()}
 
     def run(self, decode, **options):
+        options["backend"] = "eager" if self.kind == "ragged state" else "auto"
         return decode(self.step, self.first, self.init, static=self.static, eos=EOS, **options)
 
     def search_alone(self, row, max_length, beam=None, length_penalty=0.0):
@@ -188,11 +194,12 @@ def test_finished_sequences_leave_and_only_then_is_static_copied(beam):
         return probabilities.log(), count + 1
 
     arguments = ends_after_its_memory, starts(3), torch.zeros(3)
-    options = {"eos": EOS, "max_length": 50, "static": ragged(2, lengths=[3, 9, 6])}
+    memory = ragged(2, lengths=[3, 9, 6])
+    options = {"eos": EOS, "max_length": 50, "static": memory, "backend": "eager"}
     (generate if beam is None else partial(beam_search, beam=beam))(*arguments, **options)
     assert [running for running, _ in calls] == [[3, 6, 9]] * 4 + [[6, 9]] * 3 + [[9]] * 3
     copies = {memory.flat_values.data_ptr() for _, memory in calls}
-    copies.remove(options["static"].flat_values.data_ptr())
+    copies.remove(memory.flat_values.data_ptr())
     assert len(copies) == (2 if beam is None else 3)
 
 
@@ -203,8 +210,10 @@ def test_a_search_stops_when_nothing_better_can_come():
         calls.append(len(token))
         return fixed(0.9, 0.1)(token, state)
 
-    tokens, _ = beam_search(step, starts(1), None, eos=EOS, max_length=10**9, beam=3)
-    assert tokens.tolist() == [[[0], [1, 0], [1, 1, 0]]] and len(calls) == 3
+    run = partial(beam_search, first=starts(1), init=None, eos=EOS, max_length=10**9, beam=3)
+    assert run(fixed(0.9, 0.1))[0].tolist() == [[[0], [1, 0], [1, 1, 0]]]
+    run(step, backend="eager")
+    assert len(calls) == 3
 
 
 def search(*args, **options):
@@ -237,7 +246,8 @@ def test_nothing_to_decode():
 
 def test_half_precision_is_summed_in_single():
     step = fixed(0.25, 0.75, dtype=torch.bfloat16)
-    _, scores = beam_search(step, starts(1).int(), None, eos=None, max_length=400, beam=1)
+    options = {"eos": None, "max_length": 400, "beam": 1, "backend": "eager"}
+    _, scores = beam_search(step, starts(1).int(), None, **options)
     assert scores.tolist() == [[400 * step(starts(1), None)[0][0, 1].item()]]
 
 
@@ -267,7 +277,8 @@ BAD = [
         "state has 1 rows, but the step's input has 2",
     ),
     (
-        {"step": lambda t, s: (torch.ones(len(t), s[0]), s + 1), "init": starts(2), "eos": None},
+        {"step": lambda t, s: (torch.ones(len(t), s[0]), s + 1), "init": starts(2), "eos": None}
+        | {"backend": "eager"},
         ValueError,
         "1 log-probabilities a row at first, and 2 later",
     ),

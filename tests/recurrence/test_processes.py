@@ -130,19 +130,19 @@ def test_fork_while_another_thread_compiles():
 
 
 def test_ctrl_c_stops_a_long_scan_at_its_first_pause(monkeypatch):
-    compile_, statuses, step = native.NativeLoop._compile, [], unseen()
+    kernel_at, statuses, step = native.KERNEL, [], unseen()
 
-    def interrupted(loop, plan):
+    def interrupted(address):
         def run(frame):
             statuses.append(kernel(frame))
             if len(statuses) == 1:
                 signal.raise_signal(signal.SIGINT)
             return statuses[-1]
 
-        kernel = compile_(loop, plan)
+        kernel = kernel_at(address)
         return run
 
-    monkeypatch.setattr(native.NativeLoop, "_compile", interrupted)
+    monkeypatch.setattr(native, "KERNEL", interrupted)
     xs, init = torch.ones(1, 5_000_000), torch.ones(1)
     usual = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:

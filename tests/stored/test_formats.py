@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import unpadded as up
 import unpadded.fluid as fluid
 from tests.stored.write import LAYERS, new_program, new_sampler
 
@@ -51,3 +52,14 @@ def test_fluid_checkpoint(folder, data):
         main, output, executor = new_program()
         fluid.load(main, str(folder / "model"), executor)
         assert_same_tokens(fluid.to_module(main, "x", output)(data["xs"]), data["outputs"]["fluid"])
+
+
+@pytest.mark.parametrize("name", ["float32.step", "bfloat16.step", "int8.step", "int8.pickle"])
+def test_frozen_step(name):
+    path = Path(__file__).with_name("step_format_1") / name
+    step = up.load(path) if path.suffix == ".step" else pickle.loads(path.read_bytes())
+    data = torch.load(path.with_name("data.pt"))
+    (xs, init, memory), (stored_ys, stored_final) = data["arguments"], data[path.stem]
+    ys, final = up.scan(step, xs, init, static=memory)
+    assert_same_tokens(ys, stored_ys)
+    torch.testing.assert_close(final, stored_final, atol=1e-4, rtol=1e-4)

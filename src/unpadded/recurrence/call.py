@@ -68,7 +68,7 @@ class Call:
     def _like_dense_input(self, y: Leaf) -> Leaf:
         if isinstance(y, Ragged):
             return Ragged.from_offsets(y, self.batch.offsets)
-        return torch.unflatten(y, 0, self._dense_shape)
+        return torch.unflatten(y, 0, self.dense_shape)
 
     def _take_apart(self, leaves: list[Any], level: int) -> None:
         """Finds the offsets that the inputs share down to `level`, and keeps what is under them."""
@@ -105,7 +105,7 @@ class Call:
                 f"{self._name(at)} has shape {list(leaf.shape)}, "
                 "but a dense input must be [batch, steps, ...]."
             )
-        self._dense_shape = batch, steps = leaf.shape[:2]
+        self.dense_shape = batch, steps = leaf.shape[:2]
         return [np.arange(batch + 1, dtype=np.int64) * steps], leaf.flatten(0, 1)
 
     def _rows(self, leaf: Any, name: str) -> Leaf:

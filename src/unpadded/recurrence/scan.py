@@ -21,6 +21,7 @@ from unpadded.steps.compiled import (
 )
 from unpadded.steps.eager import Results, run_eagerly
 from unpadded.steps.flat_step import Step, uncompiled
+from unpadded.steps.frames import key_and_leaves
 from unpadded.steps.frozen import FrozenStep
 from unpadded.steps.frozen_runner import FrozenRunner, frozen_backend
 
@@ -76,9 +77,15 @@ def scan(
     if torch.compiler.is_dynamo_compiling():  # which could only get in the way
         options = {"static": static, "reverse": reverse, "level": level, "checkpoint": checkpoint}
         return uncompiled(scan)(step, xs, init, **options, backend=backend)
-    call = Call(step, xs, init, static, reverse, level)
     if checkpoint is not None and (type(checkpoint) is not int or checkpoint < 1):
         raise ValueError(f"checkpoint must be a positive number of steps, not {checkpoint!r}.")
+    if (
+        type(step) is FrozenStep
+        and (level, backend) == (-1, "auto")
+        and not is_any_autocast_enabled()
+    ):
+        return _scan_by_form(step, xs, init, static, bool(reverse))
+    call = Call(step, xs, init, static, reverse, level)
     if not is_any_autocast_enabled():
         return call.result(*_run(call, call.leaves, checkpoint, backend))
     with in_full_precision(call.step, call.leaves) as leaves:
@@ -106,6 +113,21 @@ def _run(call: Call, leaves: Arguments[Any], checkpoint: int | None, backend: st
         if checkpoint:
             return in_chunks(partial(run_eagerly_twice, step), checkpoint, batch, leaves)
         return run_eagerly(step, batch, leaves)
+
+
+def _scan_by_form(
+    frozen: FrozenStep, xs: Any, init: Any, static: Any, reverse: bool
+) -> tuple[Any, Any]:
+    """A stream comes in dense chunks of one shape, and only the first needs to be checked."""
+    key, tensors = key_and_leaves(xs, init, static)
+    key = key and (key, reverse, torch.get_num_threads())
+    if (form := frozen.forms.get(key)) and (result := form.run(tensors)):
+        return result
+    call, loop = Call(frozen, xs, init, static, reverse, -1), frozen.runner.loop
+    results = _run_frozen(frozen.runner, call, call.leaves, "auto")
+    if key and frozen.runner.has_plain_frames and loop.runs_alone(call.batch):
+        frozen.remember(key, loop, call.batch, call.step.trees, call.leaves, call.dense_shape)
+    return call.result(*results)
 
 
 def _run_frozen(runner: FrozenRunner, call: Call, leaves: Arguments[Any], backend: str) -> Results:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ from unpadded.backends.triton import TritonLoop
 from unpadded.compiler.record import OpStream, Sample, Trace, record_for_any_batch
 from unpadded.compiler.refusal import Failure, Refusal
 from unpadded.compiler.stage import Backward, Loop, Program
-from unpadded.compiler.stage.inference import single_step, table_rows, tabulated
+from unpadded.compiler.stage.inference import single_step, table_products, tabulated
 from unpadded.steps.compiling import compiling
 from unpadded.steps.flat_step import FlatStep, as_failure
 
@@ -27,10 +28,9 @@ from unpadded.steps.flat_step import FlatStep, as_failure
 def cpu_backend() -> Any:
     """It is imported only now, so that everything else works where LLVM does not."""
     try:
-        from unpadded.backends import cpu
+        return importlib.import_module("unpadded.backends.cpu")
     except (ImportError, OSError) as error:
         raise Refusal(f"cannot become native code on this system ({error})") from None
-    return cpu
 
 
 _CPU = torch.device("cpu")
@@ -39,6 +39,7 @@ BACKENDS: dict[str, Callable[[Loop], Runner]] = {
     "torch": TorchLoop,
     "triton": TritonLoop,
 }
+_WORTH_A_TABLE = 2**22  # multiply-adds saved, which repay the torch ops that make one
 _NAMES = ("auto", *BACKENDS, "eager")
 
 
@@ -84,12 +85,13 @@ class Executable:
         return self._runners[backend, loop]
 
     @cached
-    def _table_rows(self) -> set[int]:
-        return table_rows(self.program.forward)
+    def _table_products(self) -> list[tuple[int, int]]:
+        return table_products(self.program.forward)
 
     def search(self, tokens: int) -> Any:
         """For about so many tokens, which repay multiplying an embedding of as many rows whole."""
-        most = max((rows for rows in self._table_rows if rows <= tokens), default=0)
+        tables = [rows for rows, work in self._table_products if tokens * work > _WORTH_A_TABLE]
+        most = max((rows for rows in tables if rows <= tokens), default=0)
         if most not in self._searches:
             with compiling():
                 cpu, loop = cpu_backend(), single_step(tabulated(self.program.forward, most))

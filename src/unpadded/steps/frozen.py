@@ -10,13 +10,12 @@ from typing import Any, BinaryIO
 
 import torch
 
-from unpadded._torch import is_transforming
-from unpadded._tree import flatten
+from unpadded.backends.batch import Batch
 from unpadded.compiler.refusal import Refusal
 from unpadded.export import FrozenProgram, step_file
 from unpadded.steps.compiling import lock
 from unpadded.steps.flat_step import single_step_call, uncompiled
-from unpadded.steps.frames import MAX_ROWS, Form, traits
+from unpadded.steps.frames import MAX_TOKENS, Form, key_and_leaves
 from unpadded.steps.frozen_runner import FrozenRunner
 from unpadded.steps.reach import Sealed
 from unpadded.steps.search import store
@@ -44,30 +43,34 @@ class FrozenStep(Sealed):
         """:meta private:"""
         self.runner, self.precision = FrozenRunner(program), program.precision
         self.__qualname__ = program.interface.name
-        self._forms: dict[Hashable, Form] = {}
+        self.forms: dict[Hashable, Form] = {}
 
     def __call__(self, x: Any, state: Any, static: Any = None) -> tuple[Any, Any]:
         """One frame: a step for each row. Returns `(y, state)`."""
         if _is_compiling():
             return uncompiled(FrozenStep.__call__)(self, x, state, static)
-        (leaves, x_tree), (states, state_tree) = flatten(x), flatten(state)
-        statics, static_tree = flatten(static)
-        leaves += states + statics
-        try:
-            key = x_tree, state_tree, static_tree, *map(traits, leaves)
-        except (AttributeError, RuntimeError):  # a leaf is no plain tensor
-            return self._checked_frame(x, state, static, None)
-        form = None if is_transforming() else self._forms.get(key)
+        key, leaves = key_and_leaves(x, state, static)
+        form = self.forms.get(key)
         return (form and form.run(leaves)) or self._checked_frame(x, state, static, key)
 
     def _checked_frame(self, x: Any, state: Any, static: Any, key: Hashable) -> tuple[Any, Any]:
-        """Checks everything, so that later frames of the same form need not."""
-        (step, batch, leaves), runner = single_step_call(self, x, state, static), self.runner
-        results = runner.run(step, batch, leaves, runner.frame_loop)
-        if key and runner.has_plain_frames and 0 < batch.tokens <= MAX_ROWS:
-            with lock:
-                store(self._forms, key, Form(runner, step.trees, leaves), MAX_FORMS)
+        (step, batch, leaves), loop = (
+            single_step_call(self, x, state, static),
+            self.runner.frame_loop,
+        )
+        results = self.runner.run(step, batch, leaves, loop)
+        if key:
+            self.remember(key, loop, batch, step.trees, leaves, [batch.tokens])
         return step.build(*results)
+
+    def remember(self, key: Hashable, loop: Any, batch: Batch, *call: Any) -> None:
+        """Keeps the form of a call that has passed every check, so that the next need not.
+
+        :meta private:
+        """
+        if self.runner.has_plain_frames and 0 < batch.tokens <= MAX_TOKENS:
+            with lock:
+                store(self.forms, key, Form(self.runner, loop, batch, *call), MAX_FORMS)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one file for `load`, atomically. It holds no pickle and no machine code."""

@@ -16,7 +16,7 @@ from unpadded.compiler.ir import Rate
 from unpadded.compiler.record import Arguments, is_intercepting
 from unpadded.compiler.refusal import Refusal
 from unpadded.compiler.stage import Loop
-from unpadded.compiler.stage.inference import single_step, table_rows, tabulated
+from unpadded.compiler.stage.inference import single_step, tabulated
 from unpadded.export import FrozenProgram, LeafType
 from unpadded.ragged import checked_offsets
 from unpadded.steps.autograd import derive
@@ -54,7 +54,7 @@ class FrozenRunner:
         """With the weights that it reads."""
         loop = self.program.loop
         with compiling():
-            step = self.packed(single_step(tabulated(loop, max(table_rows(loop), default=0))), True)
+            step = self.packed(single_step(tabulated(loop)), True)
             return cpu_backend().NativeSearch(step, len(loop.states)), step.weights
 
     @cached

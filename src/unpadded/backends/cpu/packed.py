@@ -6,8 +6,6 @@ import itertools
 import struct
 from collections.abc import Callable, Sequence
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from unpadded.backends.batch import Batch
@@ -40,14 +38,17 @@ class PackedLoop(NativeLoop):
     def _planned(self, loop: Loop, is_single_step: bool) -> KernelPlan:
         return KernelPlan(with_panels(loop, host()), True, is_single_step)
 
-    def launcher(self, rows: int) -> Callable[[list[int], Sequence[Tensor]], None]:
-        """Runs a single step of so many rows on the calling thread, from the addresses of its
-        inputs into its results. It checks nothing, and the loop may have no prologue."""
-        batch = Batch(np.arange(rows + 1), False, torch.device("cpu"), {})
+    def runs_alone(self, batch: Batch) -> bool:
+        """Whether a `launcher` would do for this batch what a call does."""
+        return not self.tensors.prologue and self.split(batch) == ALONE
+
+    def launcher(self, batch: Batch) -> Callable[[list[int], Sequence[Tensor]], None]:
+        """Runs batches like this one on the calling thread, from the addresses of the inputs into
+        the results. It checks nothing, and the loop may have no prologue."""
         tensors = len(self._plan.memory.tensors)
         blank, sized = self.frame(batch, ALONE, [0] * tensors)
         buffers.give_back(sized)
-        nbytes = self._workspace.nbytes(rows, rows, 0, 1)
+        nbytes = self._workspace.nbytes(batch.sequences, batch.tokens, 0, 1)
         weights = [weight.data_ptr() for weight in self.weights]
         # The workspace, the owners and the round end the header, and the tensors follow them.
         fill, start = struct.Struct(f"{3 + tensors}q").pack_into, 8 * Header.WORKSPACE

@@ -47,19 +47,27 @@ class Tensors:
         ]
         rest: list[Any] = plan.memory.tensors[len(loop.inputs) + self._first_sum :]
         assert rest[: len(totals)] == totals
-        self._prologue = Invariants(loop, rest[len(totals) :]) if rest[len(totals) :] else None
+        self.prologue = Invariants(loop, rest[len(totals) :]) if rest[len(totals) :] else None
         self._epilogue = None if totals == loop.sums else Invariants(loop, loop.sums)
 
-    def line_up(
-        self, batch: Batch, inputs: Sequence[Tensor], shapes: Shapes
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        """All that the kernel is given, and those among them that it writes."""
+    def read(self, batch: Batch, inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], list[Tensor]]:
+        """The inputs in plain memory, and the values that are derived from them."""
         counts = batch.counts
         sizes = [(dtype, counts[count] * nbytes) for dtype, count, nbytes in self._reads]
         if list(map(_size, inputs)) != sizes:
             pairs = zip(self._names, inputs, sizes, strict=True)
             name = next(name for name, tensor, size in pairs if _size(tensor) != size)
             raise RuntimeError(f"{name} has changed its shape or dtype since the scan began.")
+        inputs = inputs if _are_plain(inputs) else [*map(in_plain_memory, inputs)]
+        if not self.prologue:
+            return inputs, []
+        return inputs, [*map(Tensor.contiguous, self.prologue(batch, inputs, {}))]
+
+    def line_up(
+        self, batch: Batch, inputs: Sequence[Tensor], shapes: Shapes
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """All that the kernel is given, and those among them that it writes."""
+        counts, (inputs, derived) = batch.counts, self.read(batch, inputs)
         written = [
             # Sizes one by one are the quickest to parse.
             like.new_empty(*((counts[count], size) if at is None else shapes[at] or _NO_AXES))
@@ -67,10 +75,7 @@ class Tensors:
         ]
         for at in self._added_to:
             written[at].zero_()
-        line = [*(inputs if _are_plain(inputs) else map(in_plain_memory, inputs)), *written]
-        if self._prologue:
-            line += map(Tensor.contiguous, self._prologue(batch, line, {}))
-        return line, written
+        return [*inputs, *written, *derived], written
 
     def results(
         self, batch: Batch, line: list[Tensor], written: list[Tensor], shapes: Shapes

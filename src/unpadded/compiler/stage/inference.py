@@ -60,12 +60,13 @@ def single_step(loop: Loop, statics: Sequence[Node] = ()) -> Loop:
     return Loop(inputs, [], [], emitted, [], [], False).rewritten(list)
 
 
-def table_rows(loop: Loop) -> set[int]:
-    """The numbers of rows of the tables that `tabulated` can multiply."""
-    return {rows for node in loop.nodes if (rows := _rows_looked_up(node))}
+def table_products(loop: Loop) -> list[tuple[int, int]]:
+    """The rows of each table that `tabulated` can multiply, and the multiply-adds for each row."""
+    products = ((_rows_looked_up(node), node) for node in loop.nodes)
+    return [(rows, node.size * node.contraction.k) for rows, node in products if rows]
 
 
-def tabulated(loop: Loop, most_rows: int) -> Loop:
+def tabulated(loop: Loop, most_rows: int = _MOST_TABLE) -> Loop:
     """`table[index] @ weight` as `(table @ weight)[index]`, for tables of up to so many rows."""
 
     def rule(node: Node) -> Node:

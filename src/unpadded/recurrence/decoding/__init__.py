@@ -15,7 +15,6 @@ from unpadded.backends.decoding import Strategy, Trail
 from unpadded.compiler.record import Arguments
 from unpadded.ragged import Ragged
 from unpadded.ragged.container import unchecked
-from unpadded.ragged.offsets import offsets_from_lengths
 from unpadded.recurrence.decoding.decoder import Decoder
 from unpadded.recurrence.decoding.dispatch import Found, dispatch
 from unpadded.recurrence.decoding.prompt import read_prompt
@@ -70,7 +69,11 @@ def generate(
             `"auto"` means off the CPU, the step's state may be ragged, or change its shape.
     """
     if torch.compiler.is_dynamo_compiling():
-        return uncompiled(generate)(**locals())
+        options = {"eos": eos, "max_length": max_length, "static": static, "backend": backend}
+        sampling = {"temperature": temperature, "top_k": top_k, "generator": generator}
+        return uncompiled(generate)(
+            step, first, init, **options, **sampling, return_state=return_state
+        )
     if not isinstance(generator, torch.Generator | None):
         raise TypeError(
             f"generator is {generator!r}, but must be one like torch.Generator().manual_seed(0)."
@@ -81,12 +84,12 @@ def generate(
         _checked_eos(eos),
         checked_integer(max_length, "max_length", least=0),
         temperature=0.0 if top_k == 1 else temperature,
-        top_k=top_k,
+        top_k=top_k if temperature else None,
         generator=generator,
     )
     with torch.no_grad():
         flat, leaves = read_prompt(step, first, init, static)
-        if not (len(first) and strategy.max_length):
+        if not (first.numel() and strategy.max_length):
             resolve_backend(backend)
             tokens = owners = np.empty(0, np.int64)
             states: Any = [state.clone() for state in leaves.states]
@@ -96,8 +99,8 @@ def generate(
             with way.context:
                 decoder = Decoder(way.step, leaves, strategy.eos)
                 tokens, owners, states = generate_stepwise(decoder, strategy, return_state)
-    lengths = np.bincount(owners, minlength=len(first))
-    result = _ragged(_tensor(tokens[owners.argsort(kind="stable")], first), lengths)
+    order = owners.argsort(kind="stable")
+    result = _grouped(_tensor(tokens[order], first), owners[order], first)
     return (result, flat.trees[1].build(states)) if return_state else result
 
 
@@ -136,7 +139,10 @@ def beam_search(
     Call this under `torch.no_grad()` if you need none.
     """
     if torch.compiler.is_dynamo_compiling():
-        return uncompiled(beam_search)(**locals())
+        options = {"eos": eos, "max_length": max_length, "static": static, "backend": backend}
+        return uncompiled(beam_search)(
+            step, first, init, **options, beam=beam, length_penalty=length_penalty
+        )
     strategy = Strategy(
         _checked_eos(eos),
         checked_integer(max_length, "max_length", least=1),
@@ -161,8 +167,7 @@ def beam_search(
         again = _totals(flat, leaves, hypotheses, _tensor(owners, first), backend)
         again = again / hypotheses.lengths.to(again.dtype) ** strategy.length_penalty
         scores = scores + (again - again.detach())
-    counts = np.bincount(owners, minlength=len(first))
-    return _ragged(hypotheses, counts), _ragged(scores, counts)
+    return _grouped(hypotheses, owners, first), _grouped(scores, owners, first)
 
 
 def _checked_eos(eos: Any) -> int | None:
@@ -185,7 +190,7 @@ def _traced_back(trail: Trail, ends: IndexArray, like: Tensor) -> Ragged:
             entries.append(entry)
             entry = parents[entry]
         lengths.append(len(entries) - before)
-    return _ragged(_tensor(trail.tokens[entries[::-1]], like), np.array(lengths[::-1], np.int64))
+    return Ragged.from_lengths(_tensor(trail.tokens[entries[::-1]], like), lengths[::-1])
 
 
 def _totals(
@@ -204,8 +209,10 @@ def _totals(
 
 
 def _tensor(array: IndexArray, like: Tensor) -> Tensor:
-    return torch.from_numpy(array).to(like.device)
+    tensor = torch.from_numpy(array)
+    return tensor if like.is_cpu else tensor.to(like.device)
 
 
-def _ragged(values: Tensor | Ragged, lengths: IndexArray) -> Ragged:
-    return unchecked(values, torch.from_numpy(offsets_from_lengths(lengths)))
+def _grouped(values: Tensor | Ragged, owners: IndexArray, first: Tensor) -> Ragged:
+    """`owners` has the sequence of each of the values, and is sorted."""
+    return unchecked(values, torch.from_numpy(owners.searchsorted(np.arange(first.numel() + 1))))

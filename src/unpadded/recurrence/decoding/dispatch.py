@@ -64,7 +64,7 @@ def dispatch(
     if backend in ("torch", "triton"):
         return _through_scan(step, backend)
     wants_gradients = torch.is_grad_enabled()
-    with torch.no_grad():
+    with torch.no_grad() if wants_gradients else nullcontext():
         return _search_live(step, batch, leaves, strategy, backend, wants_gradients)
 
 

@@ -26,7 +26,7 @@ def read_prompt(step: Step, first: Any, init: Any, static: Any) -> tuple[FlatSte
         )
     parts, trees = zip(*map(flatten, (first.long(), init, static)), strict=True)
     flat, leaves = FlatStep(step, trees), Arguments(*parts)
-    if not have_rows(leaves.leaves, len(first)):
+    if not have_rows(leaves.leaves[1:], first.numel()):
         refuse_rows(
             leaves.leaves, flat.names(("first", "init", "static")).leaves, len(first), "first"
         )

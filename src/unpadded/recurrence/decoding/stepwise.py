@@ -26,11 +26,11 @@ def generate_stepwise(
     for _ in range(strategy.max_length):
         log_probs = decoder.predict()
         best, tokens = log_probs.max(dim=1)
-        if not math.isfinite(sum(best.tolist())):
+        if not math.isfinite(sum(best.cpu().tolist())):
             check_log_probs(log_probs)
             check_a_token_is_possible(log_probs, running)
         decoder.tokens = _sample(log_probs, best, strategy) if strategy.temperature else tokens
-        chosen += (latest := decoder.tokens.tolist())
+        chosen += (latest := decoder.tokens.cpu().tolist())
         owners += running
         if strategy.eos not in latest:
             continue

@@ -22,13 +22,13 @@ class _Format(NamedTuple):
     log_terms: int
 
 
-_FORMATS = {32: _Format(23, 127, 7, 5), 64: _Format(52, 1023, 13, 11)}
+_FORMATS = {32: _Format(23, 127, 6, 5), 64: _Format(52, 1023, 12, 11)}
 _LN2 = math.log(2)
 # ln 2 in two parts. The first is short, so its product with an exponent is exact.
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469058e-4
 
 
-def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[Value | float]) -> Value:
     """Lowest power first."""
     result = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
@@ -61,8 +61,18 @@ def _reduce(x: Value) -> tuple[Value, Value]:
     shifted = x.fma(1 / _LN2, shifter)
     n = shifted - shifter
     r = n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
-    series = [1 / math.factorial(power) for power in range(2, form.exp_degree + 1)]
-    return _bits(shifted), (r * r).fma(polynomial(r, series), r)
+    # In powers of the square, which halves the chain that a step has to wait for.
+    series, square = _exp_series(form.exp_degree), r * r
+    pairs = [polynomial(r, series[at : at + 2]) for at in range(0, len(series), 2)]
+    return _bits(shifted), square.fma(polynomial(square, pairs), r)
+
+
+@functools.cache
+def _exp_series(degree: int) -> list[float]:
+    """`(exp(r) - 1 - r) / r**2` in the reduced range: a longer Taylor series, economised."""
+    taylor = np.polynomial.Polynomial([1 / math.factorial(n) for n in range(2, degree + 3)])
+    chebyshev = taylor.convert([-_LN2 / 2, _LN2 / 2], np.polynomial.Chebyshev)
+    return [float(c) for c in chebyshev.cutdeg(degree - 2).convert(kind=type(taylor)).coef]
 
 
 def _power_of_two(biased: Value, type: Type) -> Value:

@@ -90,7 +90,7 @@ class _Nest:
         """Wider vectors are split into independent instructions, which hides their latency."""
         if any(strides[self.axis] not in (0, 1) for strides in self.strides.values()):
             return 1
-        return 4 if self._weight() <= 8 else 2 if self._weight() <= 160 else 1
+        return 4 if self._weight() <= 8 else 2 if self._weight() <= 256 else 1
 
     def _is_scattered(self, statement: Statement, axis: int) -> bool:
         return statement.op in ("gather", "scatter") and self.strides[statement.reads[1]][axis] != 0

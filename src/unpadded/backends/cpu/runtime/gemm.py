@@ -80,7 +80,8 @@ def panel_width(target: Target, itemsize: int) -> int:
 def tile_panels(target: Target, rows: int) -> int:
     """As many panels as fit: a quarter of the registers are kept for the operands."""
     fitting = target.vector_registers * 3 // 4 // (rows * PANEL_VECTORS)
-    return max(panels for panels in (1, 2, 4) if panels <= fitting)
+    # One row uses each vector of the weights once, and so needs no register to hold it.
+    return max(panels for panels in ((1, 2, 4) if rows > 1 else (6,)) if panels <= fitting)
 
 
 def emit_gemm(module: Module, element: Type) -> str:
@@ -106,28 +107,30 @@ def _emit_columns(module: Module, element: Type) -> Function:
     """A range of panels, for all the rows."""
     heights = range(1, TILE_ROWS + 1)
     widths = {rows: tile_panels(module.target, rows) for rows in heights}
-    # Blocks of rows differ in height by at most one, and share the width of the taller.
-    shapes = {(rows, w) for rows in heights for w in (1, widths[rows], widths.get(rows + 1, 1))}
-    tiles = {shape: _emit_tiles(module, element, *shape) for shape in sorted(shapes)}
+    shapes = [(rows, panels) for rows in heights for panels in range(1, widths[rows] + 1)]
+    tiles = {shape: _emit_tiles(module, element, *shape) for shape in shapes}
 
     f = module.function(f"gemm_columns_{element}", *RANGE_BODY)
     first, last, record = f.args
     p = Given(f, record)
+    # Blocks of rows differ in height by at most one, and strips of panels in width, since a small
+    # tile at the edge would have too few sums.
     blocks = (p.m + (TILE_ROWS - 1)) / TILE_ROWS
     tall = (p.m + blocks - 1) / blocks
     tall_blocks = p.m - (tall - 1) * blocks
     wide = f.constant(1)
     for rows, width in widths.items():
         wide = tall.eq(rows).select(width, wide)
-    wide_strips = (last - first) / wide
-    strips = last - first - wide_strips * (wide - 1)
+    strips = (last - first + wide - 1) / wide
+    narrow = (last - first) / strips.at_least(1)
+    wider_strips = last - first - narrow * strips
     passes = (p.k + (_DEPTH - 1)) / _DEPTH
     depth = (p.k + passes - 1) / passes  # whatever the rows, so that a row's sums are its own
 
     with f.loop(p.k, step=depth) as term, f.loop(strips) as count:
         strip = p.is_descending.ne(0).select(strips - 1 - count, count)
-        panel = first + strip + strip.at_most(wide_strips) * (wide - 1)
-        panels = (strip < wide_strips).select(wide, 1)
+        panel = first + strip * narrow + strip.at_most(wider_strips)
+        panels = (strip < wider_strips).select(narrow + 1, narrow)
         terms = (p.k - term).at_most(depth)
         with f.loop((tall_blocks < blocks).select(2, 1)) as is_short:
             start, stop = (

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import math
-import struct
 from array import array
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -17,24 +16,26 @@ from unpadded.backends.batch import Batch
 from unpadded.backends.cpu import buffers
 from unpadded.backends.cpu.codegen import TYPES, Module
 from unpadded.backends.cpu.jit import Library
-from unpadded.backends.cpu.kernel.frame import Header, Status
+from unpadded.backends.cpu.kernel.frame import Status
 from unpadded.backends.cpu.native import NativeLoop, refusing_without_llvm
-from unpadded.backends.cpu.plan.memory import CACHE_LINE
+from unpadded.backends.cpu.plan.memory import CACHE_LINE, round_up
 from unpadded.backends.cpu.search.routine import (
-    OPTIONS_FORMAT,
+    ENDLESS,
+    OPTIONS,
     Buffers,
     Cursor,
     Entry,
+    Kernel,
     Options,
+    State,
     emit_search,
 )
 from unpadded.backends.cpu.target import host
 from unpadded.backends.decoding import Strategy, Trail, check_a_token_is_possible, check_log_probs
 from unpadded.compiler.ir import Rate
 
-_SEARCH = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_void_p)
-_ENDLESS = 2**62
-_FIRST_STEPS = 128  # that the trail has room for, before it doubles
+_SEARCH = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_char_p)
+_FIRST_ENTRIES = 256  # that the trail has room for, before it doubles
 
 
 @functools.cache
@@ -53,8 +54,11 @@ class NativeSearch:
         self._step, self._states, loop = step, states, step.loop
         self._dtype, self._vocabulary = loop.emitted[states].dtype, loop.emitted[states].size
         self._search = _SEARCH(_routine(self._dtype).addresses["search"])
-        self._by_row = [at for at, node in enumerate(loop.inputs) if node.rate is Rate.TOKEN]
-        self._seeds = self._by_row[1 + states :]
+        # The kernel's tensors that have a row for each hypothesis: where they are, and how wide.
+        read = [(at, node) for at, node in enumerate(loop.inputs) if node.rate is Rate.TOKEN]
+        by_row = [*read, *enumerate(loop.emitted, len(loop.inputs))]
+        self._places, self._row_bytes = zip(*((at, n.nbytes) for at, n in by_row), strict=True)
+        self._has_seeds, self._has_flags = len(read) > 1 + states, len(loop.emitted) > 1 + states
 
     def __call__(
         self, batch: Batch, inputs: Sequence[Tensor], strategy: Strategy
@@ -64,92 +68,94 @@ class NativeSearch:
         `batch` and `inputs` are those of the first step.
         """
         step, states, vocabulary = self._step, self._states, self._vocabulary
-        sequences, width = batch.sequences, strategy.width(vocabulary)
+        width, top_k = strategy.width(vocabulary), strategy.top_k or vocabulary
+        rows, kept = batch.sequences * width, top_k if top_k < vocabulary else width
+        given, derived = step.tensors.read(batch, inputs)
+        first = [*map(Tensor.data_ptr, given)]
+        finals = [] if strategy.beam else [s.new_empty(s.shape) for s in given[1 : 1 + states]]
+
+        # Each with a line to spare, since the log-probabilities are read in whole vectors.
+        sizes = [rows * nbytes for nbytes in self._row_bytes]
+        sizes += Buffers(8 * rows, 8 * rows, 16 * kept, 16 * rows, 8 * vocabulary)
+        sizes = [round_up(nbytes, CACHE_LINE) + CACHE_LINE for nbytes in sizes]
+        memory = buffers.take(sum(sizes))
+        starts = [*accumulate(sizes[:-1], initial=memory.address)]
+        addresses = [*first, *[0] * len(step.loop.emitted), *map(Tensor.data_ptr, derived)]
+        for place, start in zip(self._places, starts, strict=False):
+            addresses[place] = start
+        written = addresses[len(given) : len(given) + len(step.loop.emitted)]
+        own = Buffers(*starts[len(self._places) :])
         widest = Batch(batch.offsets * width, False, batch.device, batch.ragged_axes)
-        inputs, rows = list(inputs), widest.tokens
-        finals = [] if strategy.beam else [s.new_empty(s.shape) for s in inputs[1 : 1 + states]]
-        for at in self._by_row:
-            inputs[at] = torch.cat([inputs[at]] * width)
-        # With room to spare, since the log-probabilities are read in whole vectors.
-        shapes = [(rows * node.size + CACHE_LINE,) for node in step.loop.emitted]
-        line, written = step.tensors.line_up(widest, inputs, shapes)
-        addresses, split = list(map(Tensor.data_ptr, line)), step.split(widest)
-        results = addresses[len(inputs) : len(inputs) + len(written)]
+        split = step.split(widest)
         frame, workspace = step.frame(widest, split, addresses)
 
-        moves = array("q")
-        for at, node in enumerate(step.loop.emitted[:states]):
-            final = finals[at].data_ptr() if finals else 0
-            moves.extend((addresses[1 + at], results[at], final, node.nbytes))
-        owners, entries = array("q", range(rows)), array("q", [-1]) * rows
-        kept = strategy.top_k if strategy.temperature and strategy.top_k else width
-        kept = kept if strategy.beam or kept < vocabulary else 1
-        candidates, weights = (array("q", [0]) * (n + CACHE_LINE) for n in (2 * kept, vocabulary))
-        finished = array("f" if self._dtype is torch.float32 else "d", [-math.inf])
-        finished *= 16 * rows // finished.itemsize
-        frame[Header.OWNERS], frame[Header.TILES] = _address(owners), _ENDLESS
+        seeds, flags = starts[1 + states] * self._has_seeds, written[-1] * self._has_flags
+        kernel = Kernel(step.address, _address(frame), starts[0], seeds, written[states], flags)
+        record = array("q", [0] * len(Cursor) + [*kernel, *own])
+        for at in range(1, 1 + states):
+            last = finals[at - 1].data_ptr() if finals else 0
+            record.extend(State(first[at], last, starts[at], written[at - 1], self._row_bytes[at]))
+        options = self._options(strategy, first[0], width, kept, split[0])
+        status, trail = self._run(record, options, widest)
+        if status == Status.BAD_LOG_PROBS:
+            log_probs, owners = (
+                torch.from_numpy(memory.array[address - memory.address :])
+                for address in (kernel.log_probs, own.owners)
+            )
+            self._raise_for_log_probs(log_probs, owners, record[Cursor.ROWS], strategy)
+        buffers.give_back(workspace)
+        buffers.give_back(memory)
+        return None if status else (trail, finals)
 
-        places = Buffers(
-            step.address,
-            _address(frame),
-            addresses[0],
-            _address(owners),
-            addresses[self._seeds[0]] if self._seeds else 0,
-            results[states],
-            results[-1] if len(results) > states + 1 else 0,
-            _address(moves),
-            _address(entries),
-            0,
-            _address(candidates),
-            _address(finished),
-            _address(weights),
-        )
+    def _options(self, strategy: Strategy, tokens: int, width: int, kept: int, parts: int) -> bytes:
         options = Options(
-            states,
-            vocabulary,
+            tokens,
+            self._states,
+            self._vocabulary,
             -1 if strategy.eos is None else strategy.eos,
-            min(strategy.max_length, _ENDLESS),
+            min(strategy.max_length, ENDLESS),
             bool(strategy.beam),
             width,
             kept,
-            split[0],
+            parts,
             _draw_seed(strategy.generator) if strategy.temperature else 0,
-            _draw_seed(None) if self._seeds else 0,
+            _draw_seed(None) if self._has_seeds else 0,
             strategy.temperature and strategy.temperature_in(self._dtype),
             strategy.length_penalty,
         )
-        cursor = array("q", [sequences, 0, 0, 0])
-        status, trail = self._run(places, options, cursor, widest)
-        buffers.give_back(workspace)
+        return OPTIONS.pack(*options)
 
-        if status == Status.BAD_LOG_PROBS:
-            log_probs = written[states][: cursor[Cursor.ROWS] * vocabulary].view(-1, vocabulary)
-            check_log_probs(log_probs)
-            if not strategy.beam:
-                check_a_token_is_possible(log_probs, owners)
-        return None if status else (trail, finals)
-
-    def _run(
-        self, places: Buffers, options: Options, cursor: array[int], widest: Batch
-    ) -> tuple[int, Trail]:
+    def _run(self, record: array[int], options: bytes, widest: Batch) -> tuple[int, Trail]:
         """The search pauses for the trail to grow, and for Python to notice a Ctrl-C."""
-        rows, packed = widest.tokens, struct.pack(OPTIONS_FORMAT, *options)
+        rows = widest.tokens
         stint = max(rows, self._step.tokens_between_pauses(widest))
-        trail = np.empty((rows * min(options.max_length, _FIRST_STEPS), len(Entry)), np.int64)
+        trail = array("q", bytes(8 * len(Entry) * max(rows, _FIRST_ENTRIES)))
         status: int = Status.PAUSED
         while status == Status.PAUSED:
-            if cursor[Cursor.ENTRIES] + rows > len(trail):
-                trail = np.concatenate([trail, np.empty_like(trail)])
-            cursor[Cursor.MOST_ENTRIES] = min(len(trail), cursor[Cursor.ENTRIES] + stint)
-            addresses = array("q", places._replace(trail=trail.ctypes.data))
-            status = self._search(addresses.tobytes(), packed, _address(cursor))
-        tokens, owners, parents, _, _, scores = trail[: cursor[Cursor.ENTRIES]].T
+            entries = record[Cursor.ENTRIES]
+            if (entries + rows) * len(Entry) > len(trail):
+                trail *= 2
+            record[Cursor.MOST_ENTRIES] = min(len(trail) // len(Entry), entries + stint)
+            record[Cursor.TRAIL] = _address(trail)
+            status = self._search(_address(record), options)
+        fields = np.ndarray((record[Cursor.ENTRIES], len(Entry)), np.int64, trail)
+        tokens, owners, parents, _, _, scores = fields.T
         return status, Trail(tokens, owners, parents, scores.view(np.float64))
 
+    def _raise_for_log_probs(
+        self, log_probs: Tensor, owners: Tensor, rows: int, strategy: Strategy
+    ) -> None:
+        """They are given as bytes."""
+        nbytes = rows * self._vocabulary * self._dtype.itemsize
+        log_probs = log_probs[:nbytes].view(self._dtype).view(rows, -1)
+        check_log_probs(log_probs)
+        if not strategy.beam:
+            check_a_token_is_possible(log_probs, owners[: 8 * rows].view(torch.int64).tolist())
 
-def _address(numbers: array[int] | array[float]) -> int:
+
+def _address(numbers: array[int]) -> int:
     return numbers.buffer_info()[0]
 
 
 def _draw_seed(generator: torch.Generator | None) -> int:
-    return int(torch.randint(_ENDLESS, (), generator=generator, device="cpu"))
+    return int(torch.randint(ENDLESS, (), generator=generator, device="cpu"))

@@ -1,12 +1,15 @@
 """The loop of a search: it runs a single-step kernel, chooses tokens, and moves the states.
 
-`search(buffers, options, cursor)` returns a `Status`. After `PAUSED` it may be called again. The
+`search(record, options)` returns a `Status`. After `PAUSED` it may be called again. The
 *rows* of a step are the hypotheses that are running, in the order of their sequences.
 """
 
 from __future__ import annotations
 
 import math
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -15,27 +18,43 @@ from unpadded.backends.cpu.codegen.transcendental import resized
 from unpadded.backends.cpu.kernel.frame import Header, Status
 from unpadded.backends.cpu.search.selection import DOUBLE, Heap, emit_selection, random_bits, sample
 
+ENDLESS = 2**62
+
 
 class Buffers(NamedTuple):
-    """Addresses."""
+    """The search's own memory: first the size of each buffer, and then its address."""
 
-    kernel: Any
-    frame: Any
-    tokens: Any  # what the kernel reads, for each row
-    owners: Any
-    seeds: Any  # or null, if the step draws no noise
-    log_probs: Any  # what it writes
-    error_flags: Any  # or null
-    states: Any  # for each: the kernel's input, its output, the result, and the bytes in a row
+    owners: Any  # the sequence of each row
     entries: Any  # the last entry of each row, or -1
-    trail: Any
-    candidates: Any  # room for a heap
+    candidates: Any  # a heap
     finished: Any  # a heap of `width` scores for each sequence
-    weights: Any  # room for `sample`
+    weights: Any  # for `sample`
+
+
+class Kernel(NamedTuple):
+    """Addresses: of a kernel, of its frame, and of what it reads and writes for each row."""
+
+    run: Any
+    frame: Any
+    tokens: Any
+    seeds: Any  # or null, if the step draws no noise
+    log_probs: Any
+    error_flags: Any  # or null
+
+
+class State(NamedTuple):
+    """The addresses of one leaf of the state."""
+
+    first: Any  # for each sequence
+    last: Any
+    read: Any  # for each row
+    written: Any
+    row_bytes: Any
 
 
 class Options(NamedTuple):
-    states: Any
+    first_tokens: Any  # an address
+    states: Any  # how many
     vocabulary: Any
     eos: Any
     max_length: Any
@@ -49,14 +68,17 @@ class Options(NamedTuple):
     length_penalty: Any
 
 
-OPTIONS_FORMAT = f"{len(Options._fields) - 2}q2d"
+OPTIONS = struct.Struct(f"{len(Options._fields) - 2}q2d")
 
 
 class Cursor(IntEnum):
+    """The first fields of the record. `Kernel`, `Buffers` and each `State` follow."""
+
     ROWS = 0
     LENGTH = 1
     ENTRIES = 2
     MOST_ENTRIES = 3  # the search pauses before a step that might pass this
+    TRAIL = 4
 
 
 class Entry(IntEnum):
@@ -70,6 +92,9 @@ class Entry(IntEnum):
     SCORE = 5
 
 
+_FIRST_STATE = len(Cursor) + len(Kernel._fields) + len(Buffers._fields)
+
+
 def emit_search(module: Module, type: Type) -> str:
     """`type` is that of the log-probabilities."""
     emit_selection(module, type)
@@ -78,20 +103,22 @@ def emit_search(module: Module, type: Type) -> str:
 
 class _Search:
     def __init__(self, module: Module, type: Type) -> None:
-        self.f = f = module.function("search", POINTER, POINTER, POINTER, returns=INT)
-        self.type, self.cursor = type, f.args[2]
-        self.buffers = Buffers(*f.unpack(f.args[0], [POINTER] * len(Buffers._fields)))
-        integers = [INT] * (len(Options._fields) - 2)
-        self.options = Options(*f.unpack(f.args[1], [*integers, DOUBLE, DOUBLE]))
-        self.is_beam = self.options.is_beam.ne(0)
+        self.f = f = module.function("search", POINTER, POINTER, returns=INT)
+        self.type, self.cursor = type, f.args[0]
+        addresses = f.unpack(self.cursor, [POINTER] * _FIRST_STATE)[Cursor.TRAIL :]
+        self.trail, self.kernel = addresses[0], Kernel(*addresses[1 : 1 + len(Kernel._fields)])
+        self.buffers = Buffers(*addresses[1 + len(Kernel._fields) :])
+        integers = [INT] * (len(Options._fields) - 3)
+        self.options = Options(*f.unpack(f.args[1], [POINTER, *integers, DOUBLE, DOUBLE]))
+        self.is_beam, sequences = self.options.is_beam.ne(0), self.kernel.frame[Header.SEQUENCES]
 
+        with f.when(self.cursor[Cursor.LENGTH].eq(0)):
+            self._start(sequences)
         top = f.mark()
         rows, first_entry = self.cursor[Cursor.ROWS], self.cursor[Cursor.ENTRIES]
         with f.when(rows > 0, then_jump_to=top):
-            sequences = rows.at_most(self.buffers.frame[Header.SEQUENCES])
-            with f.when(
-                first_entry + sequences * self.options.width > self.cursor[Cursor.MOST_ENTRIES]
-            ):
+            most = rows.at_most(sequences) * self.options.width
+            with f.when(first_entry + most > self.cursor[Cursor.MOST_ENTRIES]):
                 f.leave(Status.PAUSED)
             self._run_kernel(rows)
             self.cursor[Cursor.LENGTH] += 1
@@ -99,19 +126,31 @@ class _Search:
             self._make_rows(first_entry)
         f.leave(Status.DONE)
 
+    def _start(self, sequences: Value) -> None:
+        f = self.f
+        self.cursor[Cursor.ROWS] = sequences
+        self.kernel.frame[Header.OWNERS] = self.buffers.owners
+        self.kernel.frame[Header.TILES] = ENDLESS
+        f.copy(self.kernel.tokens, self.options.first_tokens, sequences * 8)
+        with self._each_state() as state:
+            f.copy(state.read, state.first, sequences * state.row_bytes)
+        with f.loop(sequences) as row:
+            self.buffers.owners[row], self.buffers.entries[row] = row, -1
+            self._finished(row).clear(f)
+
     def _run_kernel(self, rows: Value) -> None:
-        f, buffers, frame = self.f, self.buffers, self.buffers.frame
-        with f.when(_is_given(buffers.seeds)), f.loop(rows) as row:
+        f, buffers, frame = self.f, self.buffers, self.kernel.frame
+        with f.when(_is_given(self.kernel.seeds)), f.loop(rows) as row:
             # An entry feeds one row at most, and the start tokens are numbered below them all.
             number = (buffers.entries[row] < 0).select(-1 - row, buffers.entries[row])
-            buffers.seeds[row] = random_bits(self.options.noise_seed, number)
+            self.kernel.seeds[row] = random_bits(self.options.noise_seed, number)
         frame[Header.RESUMING], frame[Header.TOKENS] = 0, rows
         frame[Header.PARTS] = rows.at_most(self.options.parts)
-        status = buffers.kernel.call(frame, returns=INT)
+        status = self.kernel.run.call(frame, returns=INT)
         with f.when(status.ne(Status.DONE)):
             f.leave(status)
-        flags = _is_given(buffers.error_flags).select(rows, 0)
-        with f.loop(flags) as row, f.when((buffers.error_flags + row).load(BOOL)):
+        flags = _is_given(self.kernel.error_flags).select(rows, 0)
+        with f.loop(flags) as row, f.when((self.kernel.error_flags + row).load(BOOL)):
             f.leave(Status.FAILED_CHECK)
 
     def _extend_each_sequence(self, rows: Value) -> None:
@@ -179,24 +218,27 @@ class _Search:
             entry = self._entry(number)
             owner, ends = entry[Entry.OWNER], self._ends(entry[Entry.TOKEN])
             with f.when(ends & ~self.is_beam):
-                self._copy_states(entry[Entry.ROW], owner, is_final=True)
+                self._copy_states(entry[Entry.ROW], owner, is_last=True)
             with f.when(~ends):
                 hope = self._number(entry, Entry.TOTAL) / divisor
                 with f.when(hopeful.value.eq(owner) | (hope > self._finished(owner).value(0))):
                     hopeful.value, row = owner, rows.value
-                    buffers.tokens[row], buffers.owners[row] = entry[Entry.TOKEN], owner
+                    self.kernel.tokens[row], buffers.owners[row] = entry[Entry.TOKEN], owner
                     buffers.entries[row] = number
-                    self._copy_states(entry[Entry.ROW], row, is_final=False)
+                    self._copy_states(entry[Entry.ROW], row, is_last=False)
                     rows.value += 1
         self.cursor[Cursor.ROWS] = rows.value
 
-    def _copy_states(self, source: Value, destination: Value, is_final: bool) -> None:
-        f = self.f
-        with f.loop(self.options.states) as at:
-            state = self.buffers.states + at * 32
-            given, written, final, nbytes = f.unpack(state, [POINTER, POINTER, POINTER, INT])
-            target = final if is_final else given
-            f.copy(target + destination * nbytes, written + source * nbytes, nbytes)
+    @contextmanager
+    def _each_state(self) -> Iterator[State]:
+        with self.f.loop(self.options.states) as at:
+            address = self.cursor + (at * len(State._fields) + _FIRST_STATE) * 8
+            yield State(*self.f.unpack(address, [POINTER] * 4 + [INT]))
+
+    def _copy_states(self, source: Value, destination: Value, is_last: bool) -> None:
+        with self._each_state() as state:
+            target, nbytes = state.last if is_last else state.read, state.row_bytes
+            self.f.copy(target + destination * nbytes, state.written + source * nbytes, nbytes)
 
     def _ends(self, token: Value) -> Value:
         return token.eq(self.options.eos) | self.cursor[Cursor.LENGTH].eq(self.options.max_length)
@@ -206,9 +248,7 @@ class _Search:
         return resized(power, self.type.bits)
 
     def _log_probs(self, row: Value) -> Value:
-        start: Value = self.buffers.log_probs + row * self.options.vocabulary * (
-            self.type.bits // 8
-        )
+        start: Value = self.kernel.log_probs + row * self.options.vocabulary * (self.type.bits // 8)
         return start
 
     def _total(self, row: Value) -> Value:
@@ -218,8 +258,7 @@ class _Search:
         return total.value
 
     def _entry(self, number: Value) -> Value:
-        trail: Value = self.buffers.trail
-        return trail + number * (8 * len(Entry))
+        return self.trail + number * (8 * len(Entry))
 
     def _number(self, entry: Value, field: Entry) -> Value:
         return resized((entry + 8 * field).load(DOUBLE), self.type.bits)
