@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: test lint format demo bench bench-gpu
 
 test: lint
-	$(BIN)/pytest
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 -m "not slow"
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .

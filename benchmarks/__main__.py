@@ -24,6 +24,8 @@ SECTIONS = {
     "frames": ("frames", "measure"),
     "streams": ("frames", "on_two_threads"),
     "decoding": ("decoding", "measure"),
+    "graphs": ("deployment", "whole_graphs"),
+    "roads": ("deployment", "roads"),
     "attention": ("attention", "measure"),
     "equal": ("builtin", "equal"),
     "tiny": ("builtin", "tiny"),

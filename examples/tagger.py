@@ -94,6 +94,25 @@ def accuracy(model: nn.Module, batches: Iterable[Any]) -> float:
     return torch.cat(hits).float().mean().item()
 
 
+class OnnxTagger(nn.Module):
+    """Exports a tagger, and runs the file. A `Ragged` goes in as its tokens and its offsets."""
+
+    def __init__(self, model: nn.Module, example: tuple[up.Ragged, up.Ragged], path: Path) -> None:
+        import onnxruntime
+
+        super().__init__()
+        any_size = {0: torch.export.Dim.DYNAMIC}
+        shapes = ([any_size, any_size], [[any_size, any_size], any_size])
+        torch.onnx.export(model.eval(), example, path, dynamic_shapes=shapes, verbose=False)
+        self.session = onnxruntime.InferenceSession(path)
+
+    def forward(self, words: up.Ragged, characters: up.Ragged) -> up.Ragged:
+        parts = words.values, words.offsets, characters.flat_values, characters.values.offsets
+        pairs = zip(self.session.get_inputs(), (*parts, characters.offsets), strict=True)
+        scores, offsets = self.session.run(None, {given.name: t.numpy() for given, t in pairs})
+        return up.Ragged.from_offsets(scores, offsets)
+
+
 def save(path: Path, epoch: int, parts: dict[str, Any]) -> None:
     # Written aside first, so that a crash cannot leave half a checkpoint.
     torch.save({"epoch": epoch} | {k: part.state_dict() for k, part in parts.items()}, f"{path}~")
@@ -126,6 +145,7 @@ def main(
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--max-tokens", type=int, default=512, help="in one process's batch")
     parser.add_argument("--checkpoint", type=Path, help="saved after each epoch, and resumed from")
+    parser.add_argument("--onnx", type=Path, help="export to this file, and measure that too")
     args = parser.parse_args(argv)
     try:
         train, test = conllu.read(args.train), conllu.read(args.test)
@@ -160,6 +180,9 @@ def main(
                 save(args.checkpoint, epoch, parts)
             score = accuracy(model, test_batches)
             print(f"epoch {epoch}: {seconds:.1f} s, test accuracy {score:.2%}", flush=True)
+    if args.onnx and sampler.rank == 0:
+        exported = OnnxTagger(model, tuple(collate([known.encode(train[0])] * 2)[:2]), args.onnx)
+        print(f"in ONNX Runtime: test accuracy {accuracy(exported, test_batches):.2%}")
     if dist.is_initialized():
         dist.destroy_process_group()
 

@@ -1,4 +1,4 @@
-"""Imports point one way, and torch's private names are used in one file."""
+"""Imports point one way, and torch's private names are used in two files."""
 
 import ast
 import graphlib
@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 SOURCE = Path(__file__).parents[1] / "src"
-BASE = {"errors", "_arguments", "_cached", "_torch", "_tree"}
+BASE = {"errors", "_arguments", "_cached", "_dynamo", "_torch", "_tracing", "_tree"}
 CORE = {"ragged", "steps", "recurrence"}
 # What each part of the package may import, besides itself and `BASE`.
 MAY_IMPORT = {
@@ -19,7 +19,7 @@ MAY_IMPORT = {
     "export": {"compiler", "backends"},
     "steps": {"ragged", "compiler", "backends", "export"},
     "recurrence": {"ragged", "compiler", "backends", "export", "steps"},
-    "nn": CORE,
+    "nn": {*CORE, "export"},
     "data": CORE,
     "fluid": CORE,
     "": {*CORE, "nn", "data"},
@@ -89,9 +89,9 @@ def test_no_modules_import_each_other_in_a_cycle():
     assert set(graphlib.TopologicalSorter(graph).static_order()) == set(TREES)
 
 
-def test_private_torch_names_are_used_in_one_file():
+def test_private_torch_names_are_used_in_two_files():
     users = {module: uses for module, tree in TREES.items() if (uses := private_uses(tree))}
-    assert users.pop("unpadded._torch")
+    assert users.pop("unpadded._torch") and users.pop("unpadded._dynamo")
     assert users == {}
 
 

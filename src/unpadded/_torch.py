@@ -8,22 +8,25 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from pathlib import Path
+from types import CodeType
 from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import Tensor, nn
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch._subclasses.fake_tensor import is_fake as _is_fake
 from torch.autograd.function import _SingleLevelFunction
 from torch.nn.utils import parametrize, prune
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import register_pytree_node
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import GetAttrKey, register_pytree_node
 
-__all__ = ["register_pytree_node"]
+__all__ = ["GetAttrKey", "register_pytree_node"]
 
 Op: TypeAlias = "torch._ops.OpOverload[..., Any]"
 
@@ -151,6 +154,10 @@ def cached_parametrizations(module: nn.Module) -> dict[str, Tensor]:
     return {name: getattr(module, name) for name in names}
 
 
+def has_hooks(module: nn.Module) -> bool:
+    return any(getattr(module, name) for name in MODULE_HOOKS)
+
+
 def refresh_weights(module: nn.Module) -> None:
     """Pruning and the older norms work a weight out in a hook, when the module is called."""
     for hook in module._forward_pre_hooks.values():
@@ -233,3 +240,93 @@ def parallel_for_address() -> int:
     name = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform)
     library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / (name or "libtorch_cpu.so")))
     return ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value or 0
+
+
+in_node = ContextVar("in_node", default=False)  # whether a node of dynamo's graph is running
+assume: Callable[[Any], None] = torch._check  # of sizes, in a graph that checks it when it runs
+assert_in_graph = torch._assert_async
+
+
+def is_faking() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def is_fake(value: object) -> bool:
+    return issubclass(type(value), Tensor) and _is_fake(value)
+
+
+def is_traced_data(tensor: Tensor) -> bool:
+    """Whether `torch.jit.trace` is at work, and `tensor` depends on the values of its inputs."""
+    if not torch._C._is_tracing():
+        return False
+    pending, seen = [vars(torch._C)["_get_value_trace"](tensor)], set[int]()
+    while pending:
+        node = (value := pending.pop()).node()
+        if node.kind() == "prim::Param":
+            return True
+        if value.unique() not in seen and node.kind() not in ("aten::size", "prim::GetAttr"):
+            seen.add(value.unique())
+            pending += node.inputs()
+    return False
+
+
+def is_exporting_to_onnx() -> bool:
+    """With the exporter that is built on `torch.export`."""
+    is_exporting = torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling()
+    return is_exporting and torch.onnx.is_in_onnx_export()
+
+
+def _shape_environment() -> Any:
+    mode: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    return mode.shape_env
+
+
+def new_size() -> Any:
+    """A size of which nothing is known, but that it is not one that broadcasts."""
+    from torch.fx.experimental.symbolic_shapes import _constrain_range_for_size
+
+    _constrain_range_for_size(size := _shape_environment().create_unbacked_symint(), min=2)
+    return size
+
+
+def excuse_unreturned_sizes() -> None:
+    """Dynamo expects each size that a node reads from data to show in that node's results."""
+    sizes = _shape_environment()
+    sizes.ignorable_fresh_unbacked_symbols.extend(sizes.pending_fresh_unbacked_symbols)
+
+
+def scan_operator(*args: Any) -> Any:
+    """`(step, init, xs, constants)`, all flat. Nothing is handed to dynamo."""
+    from torch._higher_order_ops.scan import scan_op
+
+    return scan_op(*args)
+
+
+def never_compile_from(code: CodeType) -> None:
+    """Dynamo starts no graph at this code, or at what it calls. It may still trace into it."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+
+
+@contextmanager
+def outside_the_graph() -> Iterator[None]:
+    """While a graph is traced, lets ops run on real tensors, unseen."""
+    from torch._dispatch.python import no_python_dispatcher
+    from torch.fx import _symbolic_trace as fx
+
+    with ExitStack() as stack:
+        while torch._C._len_torch_function_stack():
+            stack.callback(
+                torch._C._push_on_torch_function_stack, torch._C._pop_torch_function_stack()
+            )
+        stack.enter_context(_disable_current_modes())
+        stack.enter_context(no_python_dispatcher())
+        # The exporter patches these, to note each module that is called.
+        for name, own in (
+            ("__call__", fx._orig_module_call),
+            ("__getattr__", fx._orig_module_getattr),
+        ):
+            stack.callback(setattr, nn.Module, name, vars(nn.Module)[name])
+            setattr(nn.Module, name, own)
+        yield

@@ -63,6 +63,13 @@ def test_tagger_learns_a_tiny_treebank(load, treebank, capsys, layers):
     assert len(scores) == 30 and float(scores[0]) < float(scores[-1]) == 100
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_tagger_is_as_accurate_in_onnx(load, treebank, capsys, tmp_path):
+    load("tagger").main([treebank, treebank, "--epochs", "3", "--onnx", str(tmp_path / "t.onnx")])
+    *_, trained, exported = re.findall(r"accuracy ([\d.]+)%", capsys.readouterr().out)
+    assert trained == exported and 20 < float(trained) < 100
+
+
 def torchrun(*arguments):
     """Runs two workers that meet on loopback."""
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]

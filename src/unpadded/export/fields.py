@@ -9,7 +9,7 @@ import torch
 T = TypeVar("T")
 
 MAX_SIZE = 2**31
-_NAMES = "float32 float64 bfloat16 bool uint8 int8 int16 int32 int64"
+_NAMES = "float32 float64 float16 bfloat16 bool uint8 int8 int16 int32 int64"
 _DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in _NAMES.split()}
 
 

@@ -13,6 +13,7 @@ import torch
 
 from unpadded.compiler.ir import Layout, Node, Rate, ancestors, build
 from unpadded.compiler.ir.maps import COMPARISONS, MAPS, TRANSCENDENTAL
+from unpadded.compiler.ir.node import intern
 from unpadded.compiler.stage.precision import can_be_narrow
 from unpadded.export.fields import MAX_SIZE, dtype_named, integer, items, name_of, require, typed
 from unpadded.export.trees import MAX_AXES
@@ -35,7 +36,16 @@ def encode_graph(inputs: Sequence[Node], roots: Sequence[Node]) -> tuple[list[An
 
 
 def _encode(node: Node) -> list[Any]:
+    if node.is_total:
+        each = ["identity"] if node.kind == "map" else _encode_operation(node)
+        return ["total", int(node.rate), *each]
+    return _encode_operation(node)
+
+
+def _encode_operation(node: Node) -> list[Any]:
     match node.kind:
+        case "literal":
+            return ["literal", node.data.hex(), name_of(node.dtype)]
         case "constant":
             return ["constant", node.number, node.size, name_of(node.dtype)]
         case "map" if node.op == "cast":
@@ -77,6 +87,23 @@ def decode_graph(inputs: Sequence[Node], entries: Any) -> list[Node]:
         nodes.append(node)
     _check_sizes(nodes)
     return nodes
+
+
+def decode_nodes(inputs: Sequence[Node], entries: Any) -> list[Node]:
+    """Like `decode_graph`, for any loop, and from a source that is trusted as code is."""
+    nodes = [*inputs]
+    for op, numbers, *attributes in entries:
+        nodes.append(_ALL_DECODERS[op]([nodes[at] for at in numbers], *attributes))
+    return nodes
+
+
+def _literal(args: list[Node], data: str, dtype_name: str) -> Node:
+    content, dtype = bytes.fromhex(data), dtype_named(dtype_name)
+    return intern("literal", (), content, len(content) // dtype.itemsize, dtype)
+
+
+def _total(args: list[Node], rate: int, op: str, *attributes: Any) -> Node:
+    return build.total(_ALL_DECODERS[op](args, *attributes), Rate(rate))
 
 
 def _check_sizes(nodes: Sequence[Node]) -> None:
@@ -181,4 +208,16 @@ _DECODERS: dict[str, Callable[..., Node]] = {
     "gather": _gather,
     "scatter": _scatter,
     "pool": _unary(lambda node, op: build.pool(op, node)),
+}
+_ALL_DECODERS: dict[str, Callable[..., Node]] = {
+    **_DECODERS,
+    "literal": _literal,
+    "total": _total,
+    "identity": _unary(lambda node: node),
+    "constant": lambda _, number, size, dtype: build.constant(number, size, dtype_named(dtype)),
+    "cast": _unary(lambda node, dtype: build.cast(node, dtype_named(dtype))),
+    "map": lambda args, op: build.apply(op, *args),
+    "contract": lambda args, dtype, g, m, k, n: build.contract(
+        args[0], args[1], g, m, k, n, dtype_named(dtype)
+    ),
 }

@@ -80,6 +80,11 @@ class FrozenProgram:
         return len(self.loop.emitted) > len(self.interface.ys)
 
     @property
+    def has_plain_frames(self) -> bool:
+        """Whether a step reads nothing but a row of each argument."""
+        return not (self.derived or any(self.ragged_axes))
+
+    @property
     def ragged_axes(self) -> list[int]:
         """Of each static, or 0."""
         xs, states, statics = map(len, self.interface.arguments)

@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from unpadded._torch import has_hooks
+from unpadded._tracing import is_dynamo_compiling
 from unpadded._tree import flatten
 from unpadded.nn.steps import gru_update
 
@@ -34,9 +36,8 @@ class _MaskingGRU(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is not torch.gru_cell:
             return func(*args, **(kwargs or {}))
-        x, h, w_ih, w_hh, b_ih, b_hh = args
         self.has_masked = True
-        return gru_update(F.linear(x, w_ih, b_ih), F.linear(h * self.mask, w_hh, b_hh), h)
+        return _gru_cell(self.mask, *args)
 
 
 def make_cell(cell_type: Callable[[int, int], nn.Module], input_size: int, size: int) -> nn.Module:
@@ -77,8 +78,11 @@ def recurrent_mask(state: Any, rate: float) -> Tensor:
 def as_step(cell: nn.Module, is_masked: bool, zoneout: float, training: bool) -> Step:
     """A masked step takes the result of `recurrent_mask` as its static input."""
     step: Step = partial(_call_torch_cell, cell) if _is_torch_cell(cell) else cell
-    if is_masked and _takes_mask(type(cell).forward):
+    takes_mask = _takes_mask.__wrapped__ if is_dynamo_compiling() else _takes_mask
+    if is_masked and takes_mask(type(cell).forward):
         step = partial(_pass_mask, step)
+    elif is_masked and is_dynamo_compiling() and type(cell) is nn.GRUCell and not has_hooks(cell):
+        step = partial(_masked_gru, cell)  # since dynamo traces no mode within a step
     elif is_masked:
         step = partial(_mask_gru if isinstance(cell, nn.GRUCell) else _mask_state, step)
     return partial(_zone_out, step, zoneout, training) if zoneout else step
@@ -108,6 +112,17 @@ def _mask_gru(step: Step, x: Tensor, state: Any, mask: Tensor) -> tuple[Any, Any
     return result if mode.has_masked else _mask_state(step, x, state, mask)
 
 
+def _masked_gru(cell: nn.GRUCell, x: Tensor, h: Tensor, mask: Tensor) -> tuple[Any, Any]:
+    h = _gru_cell(mask, x, h, cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh)
+    return h, h
+
+
+def _gru_cell(
+    mask: Tensor, x: Tensor, h: Tensor, w_ih: Tensor, w_hh: Tensor, b_ih: Any, b_hh: Any
+) -> Tensor:
+    return gru_update(F.linear(x, w_ih, b_ih), F.linear(h * mask, w_hh, b_hh), h)
+
+
 def _mask_state(step: Step, x: Tensor, state: Any, mask: Tensor) -> tuple[Any, Any]:
     (first, *others), tree = flatten(state)
     return step(x, tree.build([first * mask, *others]))
@@ -127,9 +142,9 @@ def _zone_out(
         if not new.is_floating_point():
             mixed.append(new)
         elif training:
-            if new.shape not in keeps:
-                keeps[new.shape] = torch.rand_like(new) < rate
-            mixed.append(torch.where(keeps[new.shape], old, new))
+            if (features := new.shape[1:]) not in keeps:
+                keeps[features] = torch.rand_like(new) < rate
+            mixed.append(torch.where(keeps[features], old, new))
         else:
             mixed.append(rate * old + (1 - rate) * new)
     y = next((zoned for zoned, new in zip(mixed, after, strict=True) if new is y), y)

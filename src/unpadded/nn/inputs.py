@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from unpadded._tracing import is_graphing
 from unpadded.errors import SequenceError
 from unpadded.ragged import Ragged, packing
 from unpadded.ragged.container import unchecked
@@ -83,7 +84,7 @@ def _read_dense(input: Tensor, lengths: Integers | None, batch_first: bool) -> S
         tokens = (input if batch_first else input.transpose(0, 1)).flatten(0, 1)
         xs = _equal_lengths(tokens, batch, steps)
         return xs, partial(_like_dense, batch, steps, batch_first), True
-    lengths = read_lengths(lengths, input, batch_first)
+    lengths = lengths if is_graphing() else read_lengths(lengths, input, batch_first)
     xs = Ragged.from_padded(input, lengths, batch_first=batch_first)
 
     def restore(ys: Tensor) -> Tensor:
@@ -93,6 +94,8 @@ def _read_dense(input: Tensor, lengths: Integers | None, batch_first: bool) -> S
 
 
 def _equal_lengths(tokens: Tensor, batch: int, steps: int) -> Ragged:
+    if is_graphing():
+        return unchecked(tokens, torch.arange(batch + 1, device="cpu") * steps)
     return unchecked(tokens, torch.from_numpy(np.arange(batch + 1, dtype=np.int64) * steps))
 
 

@@ -15,11 +15,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from unpadded._torch import is_autocasting, refresh_weights
+from unpadded._torch import is_autocasting, is_exporting_to_onnx, refresh_weights
+from unpadded._tracing import whole
 from unpadded.errors import SequenceError
 from unpadded.nn import steps
 from unpadded.nn.fused import TorchForward, run_fused
-from unpadded.nn.graphs import as_fx_leaf, is_recording_a_graph, is_tracing_lengths, through_a_pack
+from unpadded.nn.graphs import (
+    as_fx_leaf,
+    as_onnx_layers,
+    is_recording_a_graph,
+    is_tracing_lengths,
+    through_a_pack,
+)
 from unpadded.nn.inputs import Input, check_width, read_input, stored_tensor
 from unpadded.nn.stacking import run_stack
 from unpadded.nn.states import checked_state, stack_rows
@@ -27,7 +34,6 @@ from unpadded.nn.steps import Pair
 from unpadded.nn.streaming import Stack
 from unpadded.ragged import Ragged, packing
 from unpadded.ragged.offsets import Integers
-from unpadded.steps.flat_step import uncompiled
 
 _STEPS: dict[str, Callable[..., Any]] = {
     "RNN_TANH": steps.rnn_tanh,
@@ -109,6 +115,7 @@ class LSTM(nn.LSTM, _TorchStack):
         return _forward(self, super().forward, input, hx, lengths)
 
 
+@whole
 def _forward(
     layer: nn.RNNBase, torch_forward: TorchForward, input: Any, hx: Any, lengths: Integers | None
 ) -> tuple[Any, Any]:
@@ -117,12 +124,11 @@ def _forward(
     stored = stored_tensor(input)
     is_dense = stored is input and not stored.is_nested
     is_torch_form = lengths is None and (is_dense or isinstance(input, PackedSequence))
-    if is_torch_form and is_recording_a_graph():
+    is_onnx = is_exporting_to_onnx() and not layer.proj_size
+    if is_torch_form and is_recording_a_graph() and not (is_onnx and is_dense):
         return torch_forward(input, hx)
     if is_dense and is_tracing_lengths(lengths):
         return through_a_pack(layer, torch_forward, input, hx, lengths)
-    if torch.compiler.is_dynamo_compiling():  # a break in the graph, as torch's own layers are
-        return uncompiled(_forward)(layer, torch_forward, input, hx, lengths)
     if is_dense and stored.dim() not in (2, 3):
         raise SequenceError(
             f"{type(layer).__name__}: Expected input to be 2D or 3D, got {stored.dim()}D instead. "
@@ -141,14 +147,19 @@ def _forward(
         return torch_forward(input, hx)
 
     xs, restore, is_batched = read_input(input, lengths, layer.batch_first)
-    tokens = xs.flat_values
+    tokens, batch = xs.flat_values, xs.size(0)
     check_width(tokens, layer.input_size)
-    states = None if hx is None else _given_states(layer, hx, len(xs), is_batched, dtype)
-    if has_native_loop or len(tokens) == 0:
+    states = None if hx is None else _given_states(layer, hx, batch, is_batched, dtype)
+    if is_onnx:
+        states = states or [*map(tokens.new_zeros, _state_shapes(layer, batch))]
+        output, finals = as_onnx_layers(layer, input, lengths, xs, restore, states)
+        finals = finals if is_batched else [final.squeeze(1) for final in finals]
+        return output, tuple(finals) if layer.mode == "LSTM" else finals[0]
+    if has_native_loop or torch.compiler.is_exporting() or len(tokens) == 0:
         xs = xs if tokens.dtype is dtype else xs.to(dtype)
         ys, finals = _run_scans(layer, weights, xs, states, is_batched)
     else:
-        shapes = _state_shapes(layer, len(xs))
+        shapes = _state_shapes(layer, batch)
         ys, finals = run_fused(torch_forward, xs, states or [*map(tokens.new_zeros, shapes)])
     return restore(ys), tuple(finals) if layer.mode == "LSTM" else finals[0]
 
@@ -163,7 +174,7 @@ def _run_scans(
     is_lstm = layer.mode == "LSTM"
     inits: Iterable[Any]
     if states is None:
-        c = xs.flat_values.new_zeros(len(xs), layer.hidden_size)
+        c = xs.flat_values.new_zeros(xs.size(0), layer.hidden_size)
         h = c[:, : layer.proj_size] if layer.proj_size else c
         inits = repeat((h, c) if is_lstm else h)
     else:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from unpadded._torch import is_autocasting
+from unpadded._tracing import whole
 from unpadded._tree import flatten
 from unpadded.errors import SequenceError
 from unpadded.nn.adapters import as_step, first_state, make_cell, recurrent_mask
@@ -18,7 +19,6 @@ from unpadded.nn.stacking import run_stack
 from unpadded.nn.states import are_alike, checked_state, stack_rows
 from unpadded.nn.streaming import Stack
 from unpadded.ragged.offsets import Integers
-from unpadded.steps.flat_step import uncompiled
 
 
 class Recurrent(Stack):
@@ -85,8 +85,10 @@ class Recurrent(Stack):
     def forward(
         self, input: Input, hx: Any = None, *, lengths: Integers | None = None
     ) -> tuple[Input, Any]:
-        if torch.compiler.is_dynamo_compiling():
-            return uncompiled(Recurrent.forward)(self, input, hx, lengths=lengths)
+        return self._forward(input, hx, lengths)
+
+    @whole
+    def _forward(self, input: Input, hx: Any, lengths: Integers | None) -> tuple[Input, Any]:
         dtype = self._state_dtype(stored_tensor(input))
         xs, restore, is_batched = read_input(input, lengths, self.batch_first)
         tokens = xs.flat_values
@@ -95,7 +97,7 @@ class Recurrent(Stack):
             if tokens.dim() == 2:  # only the cell knows what to expect of other tokens
                 check_width(tokens, self.input_size)
 
-        inits = [first_state(cell, len(xs), dtype, tokens.device) for cell in self.cells]
+        inits = [first_state(cell, xs.size(0), dtype, tokens.device) for cell in self.cells]
         is_stacked = are_alike(inits)
         if hx is not None:
             inits = _unstack(hx, inits, is_batched) if is_stacked else _read_list(hx, inits)

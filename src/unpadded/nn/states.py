@@ -41,5 +41,5 @@ def stack_rows(rows: Sequence[Tensor], is_batched: bool) -> Tensor:
 
 def are_alike(states: Sequence[Any]) -> bool:
     """Whether the cells' states can be stacked."""
-    flat = map(flatten, states)
-    return len({(tree, *[leaf.shape for leaf in leaves]) for leaves, tree in flat}) == 1
+    forms = [(tree, [leaf.shape[1:] for leaf in leaves]) for leaves, tree in map(flatten, states)]
+    return all(form == forms[0] for form in forms)

@@ -57,7 +57,8 @@ class StackStep(nn.Module):
         return self._joined(self.layer._first_states(batch, dtype))
 
     def forward(self, x: Tensor, state: Any) -> tuple[Tensor, Any]:
-        layer, steps, finals = self.layer, self.layer._steps(), list[Any]()
+        layer, steps = self.layer, self.layer._steps()
+        finals: list[Any] = []
         for step, own in zip(steps, self._split(state, len(steps)), strict=True):
             if finals and layer.training and layer.dropout:
                 x = F.dropout(x, layer.dropout)

@@ -13,6 +13,7 @@ class Steps(Protocol):
 
     lengths: Tensor  # of each sequence
     numbers: Tensor  # of each token, within its sequence
+    has_gradients: bool  # whether "amax" and "amin" do, as "sum" always does
 
     def spread(self, per_row: Tensor) -> Tensor:
         """Each sequence's row, repeated for each of its tokens."""
@@ -26,7 +27,7 @@ class AnyLength:
 
     def __init__(self, steps: Steps, refuse: Callable[[], NoReturn]) -> None:
         self.steps, self.refuse = steps, refuse
-        self.shape = (len(steps.lengths) + 1,)
+        self.shape = (steps.lengths.shape[0] + 1,)
         self.needs_tokens = False  # whether an empty sequence would have been an error
 
     def diff(self) -> Tensor:

@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from unpadded._torch import is_functional
-from unpadded.ragged import arrow, interop, packing, saving
+from unpadded._torch import assume, is_functional
+from unpadded._tracing import is_graphing, one_node
+from unpadded.ragged import arrow, interop, packing, saving, traced
 from unpadded.ragged.arrays import Array, as_tensor, from_array
 from unpadded.ragged.flat import Flat
 from unpadded.ragged.lists import flatten_lists
@@ -32,7 +33,7 @@ from unpadded.ragged.offsets import (
     read_integers,
 )
 from unpadded.ragged.ops import steps as along_steps
-from unpadded.ragged.padding import Side, batch_major, check_side, pad, unpad
+from unpadded.ragged.padding import Side, batch_major, check_side, pad, pad_in_graph, unpad
 from unpadded.ragged.subscripts import is_subscripting
 
 
@@ -59,9 +60,7 @@ class Ragged(TensorMethods):
     offsets: Tensor
 
     def __post_init__(self) -> None:
-        offsets = read_integers(self.offsets, "offsets")
-        check_offsets(offsets, _checked_length(self.values))
-        object.__setattr__(self, "offsets", torch.from_numpy(offsets))
+        object.__setattr__(self, "offsets", _own_offsets(self.offsets, self.values))
 
     def __getstate__(self) -> dict[str, Any]:
         return saving.write_state(self.values, checked_offsets(self))
@@ -88,6 +87,7 @@ class Ragged(TensorMethods):
         return _nest(tokens, [offsets_from_lengths(np.array(level, np.int64)) for level in levels])
 
     @staticmethod
+    @one_node
     def from_lengths(values: Tensor | Ragged | Array, lengths: Integers) -> Ragged:
         """Cuts `values` into consecutive sequences of the given lengths.
 
@@ -96,6 +96,8 @@ class Ragged(TensorMethods):
         """
         if isinstance(values, np.ndarray):
             values = from_array(values)
+        if is_graphing():
+            return Ragged(values, traced.offsets_of(traced.read(lengths, "lengths")))
         return unchecked(values, offsets_tensor(lengths, _checked_length(values)))
 
     @staticmethod
@@ -107,9 +109,10 @@ class Ragged(TensorMethods):
         """
         if isinstance(values, np.ndarray):
             values = from_array(values)
-        return Ragged(values, torch.from_numpy(read_integers(offsets, "offsets")))
+        return unchecked(values, _own_offsets(offsets, values))
 
     @staticmethod
+    @one_node
     def from_padded(
         padded: Tensor | Array,
         lengths: Integers | Ragged | None = None,
@@ -127,6 +130,8 @@ class Ragged(TensorMethods):
         """
         check_side(padding_side)
         padded = as_tensor(padded)
+        if is_graphing():
+            return _unpad_in_graph(padded, lengths, batch_first, padding_side)
         if lengths is None:
             padded = batch_major(padded, 1, batch_first)
             return _nest(padded.flatten(0, 1), [np.arange(len(padded) + 1) * padded.shape[1]])
@@ -137,6 +142,7 @@ class Ragged(TensorMethods):
         return _nest(unpad(padded, levels, batch_first, padding_side), levels)
 
     @staticmethod
+    @one_node
     def from_mask(
         padded: Tensor | Array, mask: Tensor | Array, *, batch_first: bool = True
     ) -> Ragged:
@@ -185,7 +191,7 @@ class Ragged(TensorMethods):
     @property
     def shape(self) -> tuple[int | None, ...]:
         """The size of each axis, with `None` for a ragged one."""
-        return (len(self), None, *self.values.shape[1:])
+        return (self.offsets.shape[0] - 1, None, *self.values.shape[1:])
 
     @property
     def dtype(self) -> torch.dtype:
@@ -220,7 +226,8 @@ class Ragged(TensorMethods):
         ([[2, 3], []], [[4], [1, 2, 3]], [[1, 3], [4]])
         """
         # The commonest index skips the general path, which takes several times as long.
-        is_row = type(index) is int and 0 <= index < len(self) and not is_functional(self.offsets)
+        is_row = type(index) is int and not is_graphing() and 0 <= index < len(self)
+        is_row = is_row and not is_functional(self.offsets)
         if is_row and isinstance(self.values, Tensor):
             start, stop = self.offsets[index : index + 2].tolist()
             if 0 <= start <= stop <= self.values.shape[0]:
@@ -234,10 +241,12 @@ class Ragged(TensorMethods):
         """Every outermost sequence, or every slice of a feature axis, as views of the tokens."""
         return tuple(self.__torch_function__(Tensor.unbind, (), (self, dim)))
 
+    @one_node
     def first(self, *, level: int = -1, default: float | Tensor | None = None) -> Any:
         """The first step of each sequence of `level`, by default the innermost. See `last`."""
         return self._from_flat(along_steps.end(self._flat(), 0, level, default))
 
+    @one_node
     def last(self, *, level: int = -1, default: float | Tensor | None = None) -> Any:
         """The last step of each sequence of `level`, by default the innermost.
 
@@ -262,6 +271,7 @@ class Ragged(TensorMethods):
         items = self.values.tolist()
         return [items[start:stop] for start, stop in pairwise(checked_offsets(self).tolist())]
 
+    @one_node
     def to_padded(
         self,
         padding_value: float = 0,
@@ -279,9 +289,12 @@ class Ragged(TensorMethods):
         that axis before the batch.
         """
         check_side(padding_side)
-        levels = self._flat().offsets
-        return pad(self.flat_values, levels, padding_value, batch_first, total_length, padding_side)
+        flat, options = self._flat(), (padding_value, batch_first, total_length, padding_side)
+        if is_graphing():
+            return pad_in_graph(flat.tokens, flat.levels, *options)
+        return pad(flat.tokens, flat.offsets, *options)
 
+    @one_node
     def mask(
         self,
         *,
@@ -291,7 +304,7 @@ class Ragged(TensorMethods):
     ) -> Tensor:
         """True where `to_padded`, given the same options, has a real token. It has no features."""
         tokens = self.flat_values
-        real = self.with_flat_values(tokens.new_ones(len(tokens), dtype=torch.bool))
+        real = self.with_flat_values(tokens.new_ones(tokens.shape[0], dtype=torch.bool))
         return real.to_padded(
             False, batch_first=batch_first, total_length=total_length, padding_side=padding_side
         )
@@ -325,7 +338,9 @@ class Ragged(TensorMethods):
             return unchecked(self.values.with_flat_values(tokens), self.offsets)
         if not isinstance(tokens, Tensor):
             raise TypeError(f"with_flat_values takes a tensor, not {type(tokens).__name__}.")
-        if tokens.shape[:1] != self.values.shape[:1]:
+        if is_graphing():
+            assume(tokens.shape[0] == self.values.shape[0])
+        elif tokens.shape[:1] != self.values.shape[:1]:
             raise ValueError(
                 f"This Ragged has {len(self.values)} tokens, but the new ones have shape "
                 f"{list(tokens.shape)}. The first axis must count the same tokens."
@@ -374,10 +389,31 @@ def checked_offsets(ragged: Ragged) -> IndexArray:
     return checked_copy(offsets, _checked_length(values))
 
 
+@one_node
+def _own_offsets(given: Integers, values: Tensor | Ragged) -> Tensor:
+    if is_graphing():
+        return traced.checked_offsets(traced.read(given, "offsets"), _checked_length(values))
+    check_offsets(offsets := read_integers(given, "offsets"), _checked_length(values))
+    return torch.from_numpy(offsets)
+
+
+def _unpad_in_graph(padded: Tensor, lengths: Any, batch_first: bool, side: Side) -> Ragged:
+    flat = lengths._flat() if isinstance(lengths, Ragged) else Flat(lengths)
+    padded = batch_major(padded, flat.depth + 1, batch_first)
+    if lengths is None:
+        offsets = torch.arange(padded.shape[0] + 1, device="cpu") * padded.shape[1]
+        return unchecked(padded.flatten(0, 1), offsets)
+    levels = []
+    for counts in (*map(traced.lengths_of, flat.levels), traced.read(flat.tokens, "lengths")):
+        padded, offsets = traced.unpad(padded, counts, side)
+        levels.append(offsets)
+    return _ragged(Flat(padded, tuple(levels)))
+
+
 def _checked_length(values: object) -> int:
     """`len(values)`, if they are something that offsets can cut."""
     if isinstance(values, Ragged):
-        return len(values)
+        return values.offsets.shape[0] - 1
     if not isinstance(values, Tensor):
         raise TypeError(f"values must be a tensor or a Ragged, not {type(values).__name__}.")
     if values.is_nested or values.layout is not torch.strided:

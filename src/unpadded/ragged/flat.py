@@ -17,6 +17,9 @@ import torch
 from torch import Tensor
 
 from unpadded._cached import cached
+from unpadded._torch import assume
+from unpadded._tracing import is_graphing
+from unpadded.ragged import traced
 from unpadded.ragged.offsets import (
     IndexArray,
     check_offsets,
@@ -73,6 +76,16 @@ class Flat:
         for below in range(axis + 1, self.depth + 1):
             owners = owners.repeat(self.lengths(below))
         return owners
+
+    def spread(self, per_item: Tensor, axis: int) -> Tensor:
+        """For each token, the row of the item of `axis` that holds it."""
+        if not is_graphing():
+            return per_item.index_select(0, torch.from_numpy(self.owners(axis)).to(per_item.device))
+        for below in range(axis, self.depth):
+            per_item = traced.take(
+                per_item, traced.owners_of(self.levels[below], self.count(below + 1))
+            )
+        return per_item
 
     def axis(self, dim: int, *, inserting: bool = False) -> int:
         """`dim` counted from the front. An axis that is to be inserted may lie one further."""
@@ -150,14 +163,18 @@ def as_flat(operand: Flat | Tensor) -> Flat:
 
 def check_same_lengths(first: Flat, second: Flat, depth: int) -> None:
     """Raises unless the two have the same batch, and the same lengths in `depth` levels."""
-    if first.count(0) != second.count(0):
+    if is_graphing():
+        assume(first.count(0) == second.count(0))
+    elif first.count(0) != second.count(0):
         raise ValueError(
             f"One operand has {first.count(0)} sequences and another has {second.count(0)}. "
             "They must have the same batch size."
         )
     for level in range(depth):
         ours, theirs = first.levels[level], second.levels[level]
-        if ours is not theirs and not torch.equal(ours, theirs):
+        if is_graphing():
+            traced.check_same(ours, theirs, (first.count(level + 1), second.count(level + 1)))
+        elif ours is not theirs and not torch.equal(ours, theirs):
             left, right = first.lengths(level + 1), second.lengths(level + 1)
             at = int(np.argmax(left != right))
             raise ValueError(

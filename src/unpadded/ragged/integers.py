@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from unpadded._torch import is_functional
+from unpadded._tracing import check_readable
 from unpadded.errors import SequenceError
 from unpadded.ragged.offsets import FEW, IndexArray, Integers, read_integers
 
@@ -18,6 +19,7 @@ def view_integers(given: Integers, name: str) -> IndexArray:
     """`read_integers` without its copy, where `given` is an int64 tensor on the CPU already."""
     if not isinstance(given, Tensor) or is_functional(given):
         return read_integers(given, name)
+    check_readable(given)
     if given.dtype is torch.int64 and given.ndim == 1:
         try:
             return (given if given.is_cpu else given.cpu()).numpy()

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from types import MethodType
+from functools import partial
 from typing import Any, NoReturn, Protocol, TypeVar, cast
 
 from torch import Tensor
 
+from unpadded._tracing import one_node
 from unpadded.ragged.flat import Flat
 from unpadded.ragged.ops.axes import Function
 from unpadded.ragged.ops.refusals import refusal
@@ -21,6 +22,15 @@ class _Method(Protocol):
     """To a type checker, a method that returns the type that it was called on."""
 
     def __get__(self, instance: _Self, owner: Any = None) -> Callable[..., _Self]: ...
+
+
+_METHODS = frozenset(
+    name for name in dir(Tensor) if name[0] != "_" and getattr(Tensor, name) in RULES
+)
+
+
+def _call_method(func: Function, self: TensorMethods, *args: Any, **kwargs: Any) -> Any:
+    return self.__torch_function__(func, (), (self, *args), kwargs)
 
 
 def _method(name: str) -> _Method:
@@ -64,6 +74,11 @@ class TensorMethods:
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
+        return TensorMethods._apply(cls, func, args, kwargs)
+
+    @staticmethod
+    @one_node
+    def _apply(cls: Any, func: Function, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Any:
         given: dict[Flat, TensorMethods] = {}
 
         def enter(value: Any) -> Any:
@@ -89,13 +104,12 @@ class TensorMethods:
         func = None if name.startswith("_") else getattr(Tensor, name, None)
         if func is None:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        if func not in RULES:
+        if name not in _METHODS:
             raise AttributeError(refusal(name))
-        return MethodType(cast(Function, _method(name)), self)
+        return partial(_call_method, func, self)
 
     def __dir__(self) -> list[str]:
-        public = (name for name in dir(Tensor) if not name.startswith("_"))
-        return [*{*super().__dir__(), *(name for name in public if getattr(Tensor, name) in RULES)}]
+        return [*{*super().__dir__(), *_METHODS}]
 
     __add__, __radd__, __iadd__ = _operator("add")
     __sub__, __rsub__, __isub__ = _operator("sub")

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from unpadded._torch import is_functional
+from unpadded._tracing import check_readable
 
 IndexArray: TypeAlias = NDArray[np.int64]
 Integers: TypeAlias = Sequence[int] | Tensor | NDArray[np.integer[Any]]
@@ -95,7 +96,7 @@ def check_offsets(offsets: IndexArray, total: int) -> None:
 
 def checked_copy(offsets: Tensor, total: int) -> IndexArray:
     """`check_offsets` on a private copy of an int64 tensor on the CPU."""
-    if offsets.numel() <= FEW and not is_functional(offsets):
+    if type(offsets) is Tensor and offsets.numel() <= FEW and not is_functional(offsets):
         items = offsets.tolist()
         if items and items[0] == 0 and items[-1] == total and items == sorted(items):
             return np.array(items, np.int64)
@@ -106,6 +107,7 @@ def checked_copy(offsets: Tensor, total: int) -> IndexArray:
 
 def copy_to_numpy(tensor: Tensor) -> NDArray[Any]:
     """A copy of a tensor of integers or booleans on the CPU."""
+    check_readable(tensor)
     if is_functional(tensor):  # whose array would have no memory behind it
         return np.array([item.item() for item in tensor.flatten()], np.int64).reshape(tensor.shape)
     try:
@@ -137,12 +139,16 @@ def _read_item(item: object, name: str) -> int:
     return item
 
 
-def _read_tensor(tensor: Tensor, name: str) -> IndexArray:
+def check_integers(tensor: Tensor, name: str) -> None:
     _check_one_axis(tensor.shape, name)
-    if len(tensor) == 0:  # torch.tensor([]) is float32, through no choice of the caller's
-        return np.zeros(0, np.int64)
     if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
         raise _not_integers(name, tensor.dtype)
+
+
+def _read_tensor(tensor: Tensor, name: str) -> IndexArray:
+    if tensor.shape == (0,):  # torch.tensor([]) is float32, through no choice of the caller's
+        return np.zeros(0, np.int64)
+    check_integers(tensor, name)
     return _read_array(copy_to_numpy(tensor.cpu()), name)
 
 

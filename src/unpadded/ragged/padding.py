@@ -4,6 +4,7 @@
 tokens alone, so padding is never read and takes no gradient.
 """
 
+from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from unpadded.errors import SequenceError
+from unpadded.ragged import traced
 from unpadded.ragged.offsets import IndexArray
 from unpadded.ragged.rows import indexable
 
@@ -40,6 +42,20 @@ def pad(
     padded = tokens.new_full((*sizes, *tokens.shape[1:]), padding_value)
     indexable(padded)[tuple(where)] = indexable(tokens)
     return padded
+
+
+def pad_in_graph(
+    tokens: Tensor,
+    levels: Sequence[Tensor],
+    padding_value: float,
+    batch_first: bool,
+    total_length: int | None,
+    side: Side,
+) -> Tensor:
+    check_padding_value(padding_value, tokens.dtype)
+    for at, offsets in reversed([*enumerate(levels)]):
+        tokens = traced.pad(tokens, offsets, padding_value, None if at else total_length, side)
+    return tokens if batch_first else tokens.transpose(0, 1).contiguous()
 
 
 def unpad(padded: Tensor, levels: list[IndexArray], batch_first: bool, side: Side) -> Tensor:

@@ -36,7 +36,7 @@ class Call:
         self.step = FlatStep(step, (x_tree, state_tree, static_tree))
         self._take_apart(tokens, level)
         device = tokens[0].device
-        self.batch = Batch(self._levels[-1], bool(reverse), device, {})
+        self.batch = self._new_batch(bool(reverse), device)
         self.leaves: Arguments[Leaf] = Arguments(tokens, states, statics)
         rows = (self.batch.sequences,)
         for leaf in states + statics:
@@ -51,6 +51,18 @@ class Call:
             raise ValueError(
                 f"{self._name(at)} is on {devices[at]}, but {self._name(0)} is on {device}."
             )
+
+    def _offsets_of(self, leaf: Ragged) -> IndexArray:
+        return checked_offsets(leaf)
+
+    def _equal_offsets(self, batch: int, steps: int) -> IndexArray:
+        return np.arange(batch + 1, dtype=np.int64) * steps
+
+    def _new_batch(self, reverse: bool, device: torch.device) -> Batch:
+        return Batch(self._levels[-1], reverse, device, {})
+
+    def _difference(self, first: list[IndexArray], second: list[IndexArray]) -> str | None:
+        return _difference(first, second)
 
     def _name(self, at: int) -> str:
         return self.step.names(_ROOTS).leaves[at]
@@ -85,14 +97,14 @@ class Call:
             if isinstance(leaf, Ragged):
                 levels, self._cuts = [], []
                 for _ in range(level % depth + 1):
-                    levels.append(checked_offsets(leaf))
+                    levels.append(self._offsets_of(leaf))
                     self._cuts.append(leaf.offsets)
                     leaves[at] = leaf = leaf.values
             else:
                 levels, leaves[at] = self._take_dense_apart(leaf, at)
             if at == 0:
                 self._levels = levels
-            elif difference := _difference(self._levels, levels):
+            elif difference := self._difference(self._levels, levels):
                 message = difference.format(self._name(0), self._name(at))
                 raise ValueError(f"{message}. All the inputs of a scan must have the same lengths.")
 
@@ -106,7 +118,7 @@ class Call:
                 "but a dense input must be [batch, steps, ...]."
             )
         self.dense_shape = batch, steps = leaf.shape[:2]
-        return [np.arange(batch + 1, dtype=np.int64) * steps], leaf.flatten(0, 1)
+        return [self._equal_offsets(batch, steps)], leaf.flatten(0, 1)
 
     def _rows(self, leaf: Any, name: str) -> Leaf:
         """A state or a static with a row for each sequence, from under any outer levels."""
@@ -116,9 +128,9 @@ class Call:
         levels: list[IndexArray] = []
         inner = leaf
         while isinstance(inner, Ragged) and len(levels) < len(outer):
-            levels.append(checked_offsets(inner))
+            levels.append(self._offsets_of(inner))
             inner = inner.values
-        difference = _difference(outer, levels)
+        difference = self._difference(outer, levels)
         if outer and not difference:
             return inner
         if leaf.shape[:1] == (sequences,):

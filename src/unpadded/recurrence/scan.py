@@ -9,9 +9,11 @@ from typing import Any
 import torch
 
 from unpadded._torch import is_any_autocast_enabled, is_profiling
+from unpadded._tracing import is_dynamo_compiling, is_graphing, whole
 from unpadded.compiler.record import Arguments, is_intercepting
 from unpadded.recurrence.call import Call
 from unpadded.recurrence.checkpoint import in_chunks, run_eagerly_twice, without_empty_sequences
+from unpadded.recurrence.in_graph import scan_for_export, scan_under_dynamo
 from unpadded.steps.autocast import in_full_precision
 from unpadded.steps.compiled import (
     CompiledStep,
@@ -20,7 +22,7 @@ from unpadded.steps.compiled import (
     warn_of_shortfalls,
 )
 from unpadded.steps.eager import Results, run_eagerly
-from unpadded.steps.flat_step import Step, uncompiled
+from unpadded.steps.flat_step import Step
 from unpadded.steps.frames import key_and_leaves
 from unpadded.steps.frozen import FrozenStep
 from unpadded.steps.frozen_runner import FrozenRunner, frozen_backend
@@ -74,11 +76,12 @@ def scan(
     Raises:
         CompileError: The backend that was named cannot run this step.
     """
-    if torch.compiler.is_dynamo_compiling():  # which could only get in the way
-        options = {"static": static, "reverse": reverse, "level": level, "checkpoint": checkpoint}
-        return uncompiled(scan)(step, xs, init, **options, backend=backend)
     if checkpoint is not None and (type(checkpoint) is not int or checkpoint < 1):
         raise ValueError(f"checkpoint must be a positive number of steps, not {checkpoint!r}.")
+    if is_graphing():
+        options = {"reverse": reverse, "level": level, "checkpoint": checkpoint, "backend": backend}
+        if result := _in_a_graph(step, xs, init, static, options):
+            return result
     if (
         type(step) is FrozenStep
         and (level, backend) == (-1, "auto")
@@ -90,6 +93,16 @@ def scan(
         return call.result(*_run(call, call.leaves, checkpoint, backend))
     with in_full_precision(call.step, call.leaves) as leaves:
         return call.result(*_run(call, leaves, checkpoint, backend))
+
+
+@whole
+def _in_a_graph(
+    step: Step, xs: Any, init: Any, static: Any, options: dict[str, Any]
+) -> tuple[Any, Any] | None:
+    if not is_graphing():  # the graph has broken here
+        return scan(step, xs, init, static=static, **options)
+    trace = scan_under_dynamo if is_dynamo_compiling() else scan_for_export
+    return trace(step, xs, init, static, options)  # type: ignore[no-any-return]
 
 
 def _run(call: Call, leaves: Arguments[Any], checkpoint: int | None, backend: str) -> Results:

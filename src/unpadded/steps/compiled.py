@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from unpadded import _torch
+from unpadded._tracing import is_graphing
 from unpadded.backends.batch import Batch
 from unpadded.compiler.record import Arguments, is_intercepting
 from unpadded.compiler.refusal import Circumstance, Failure, Refusal, is_about_values
@@ -22,7 +23,7 @@ from unpadded.steps.autograd import run_differentiably
 from unpadded.steps.cache import look_up
 from unpadded.steps.eager import Results, run_eagerly, run_first_step
 from unpadded.steps.executable import Binding, resolve_backend
-from unpadded.steps.flat_step import FlatStep, single_step_call, uncompiled
+from unpadded.steps.flat_step import FlatStep, single_step_call
 from unpadded.steps.freezing import frozen_program
 from unpadded.steps.frozen import FrozenStep
 from unpadded.steps.pinned import Pinned
@@ -61,9 +62,7 @@ class CompiledStep:
 
     def __call__(self, x: Any, state: Any, static: Any = None) -> tuple[Any, Any]:
         """One step for each row: `(y, state)`, with gradients."""
-        if torch.compiler.is_dynamo_compiling():
-            return uncompiled(CompiledStep.__call__)(self, x, state, static)
-        if is_intercepting():  # it becomes a part of the step that calls it
+        if is_graphing() or is_intercepting():  # it becomes a part of what calls it
             return self.__wrapped__(x, state, *(() if static is None else (static,)))
         step, batch, given = single_step_call(self, x, state, static)
         with in_full_precision(step, given) as leaves:

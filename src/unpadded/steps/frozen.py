@@ -10,18 +10,21 @@ from typing import Any, BinaryIO
 
 import torch
 
+from unpadded._tracing import is_graphing, one_node
+from unpadded._tree import flatten
 from unpadded.backends.batch import Batch
+from unpadded.compiler.record import Arguments
 from unpadded.compiler.refusal import Refusal
 from unpadded.export import FrozenProgram, step_file
-from unpadded.steps.compiling import lock
-from unpadded.steps.flat_step import single_step_call, uncompiled
+from unpadded.steps.compiling import compiling, lock
+from unpadded.steps.flat_step import FlatStep, single_step_call
 from unpadded.steps.frames import MAX_TOKENS, Form, key_and_leaves
 from unpadded.steps.frozen_runner import FrozenRunner
+from unpadded.steps.graphs import GraphBatch, run_in_graph
 from unpadded.steps.reach import Sealed
 from unpadded.steps.search import store
 
 MAX_FORMS = 256
-_is_compiling = torch.compiler.is_dynamo_compiling
 
 
 class FrozenStep(Sealed):
@@ -39,6 +42,8 @@ class FrozenStep(Sealed):
     call it at once. It can be copied and pickled.
     """
 
+    never_changes = True
+
     def __init__(self, program: FrozenProgram) -> None:
         """:meta private:"""
         self.runner, self.precision = FrozenRunner(program), program.precision
@@ -47,8 +52,8 @@ class FrozenStep(Sealed):
 
     def __call__(self, x: Any, state: Any, static: Any = None) -> tuple[Any, Any]:
         """One frame: a step for each row. Returns `(y, state)`."""
-        if _is_compiling():
-            return uncompiled(FrozenStep.__call__)(self, x, state, static)
+        if is_graphing():
+            return _frame_in_graph(self, x, state, static)
         key, leaves = key_and_leaves(x, state, static)
         form = self.forms.get(key)
         return (form and form.run(leaves)) or self._checked_frame(x, state, static, key)
@@ -77,6 +82,23 @@ class FrozenStep(Sealed):
         content = self._to_bytes()
         step_file.write_atomically(Path(path), content)
 
+    def export_c(self, folder: str | os.PathLike[str], name: str, cpu: str | None = None) -> None:
+        """Writes `name.h` and `name.o` into `folder`, for a C or C++ program.
+
+        The object holds the weights, and needs only the C library. The header documents its
+        functions: `name_scan`, `name_step` and `name_workspace_bytes`.
+
+        Args:
+            folder: It is made if it is missing.
+            name: A C identifier, which every symbol starts with.
+            cpu: LLVM's name for a processor, such as `"x86-64-v3"` or `"cortex-a76"`. The default
+                is this machine's.
+        """
+        from unpadded.export.c import export_c  # which needs LLVM
+
+        with compiling():
+            export_c(self.runner.program, Path(folder), name, cpu)
+
     def _to_bytes(self) -> bytes:
         try:
             content = step_file.to_bytes(self.runner.program)
@@ -100,6 +122,16 @@ class FrozenStep(Sealed):
 
     def __deepcopy__(self, memo: object) -> FrozenStep:
         return self
+
+
+@one_node
+def _frame_in_graph(frozen: FrozenStep, x: Any, state: Any, static: Any) -> tuple[Any, Any]:
+    if not is_graphing():
+        return frozen(x, state, static)
+    parts, trees = zip(*map(flatten, (x, state, static)), strict=True)
+    step, leaves = FlatStep(frozen, trees), Arguments(*parts)
+    offsets = torch.arange(leaves.xs[0].shape[0] + 1, device="cpu")
+    return step.build(*run_in_graph(step, GraphBatch(offsets, False, leaves.xs[0].device), leaves))
 
 
 def load(path: str | os.PathLike[str]) -> FrozenStep:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from unpadded.compiler.refusal import Refusal
 from unpadded.compiler.stage import Loop
 from unpadded.compiler.stage.inference import single_step, tabulated
 from unpadded.export import FrozenProgram, LeafType
+from unpadded.export.document import bytes_of
+from unpadded.export.graph_program import GraphProgram
 from unpadded.ragged import checked_offsets
 from unpadded.steps.autograd import derive
 from unpadded.steps.compiling import compiling
@@ -34,7 +37,7 @@ class FrozenRunner:
         self.result_types = [*self.interface.arguments.states, *self.interface.ys]
         self.result_types += [LeafType(torch.bool, ())] * program.has_error_flag
         self.loop = self.packed(program.loop)
-        self.has_plain_frames = not (program.derived or any(self.ragged_axes))
+        self.has_plain_frames = program.has_plain_frames
 
     def packed(self, loop: Loop, is_single_step: bool = False) -> Any:
         with compiling():
@@ -56,6 +59,15 @@ class FrozenRunner:
         with compiling():
             step = self.packed(single_step(tabulated(loop)), True)
             return cpu_backend().NativeSearch(step, len(loop.states)), step.weights
+
+    @cached
+    def graph_program(self) -> GraphProgram:
+        program, name = self.program, self.interface.name
+        digest = hashlib.sha256(b"".join(map(bytes_of, program.weights))).hexdigest()
+        features = [
+            leaf.features for leaf in (*self.interface.arguments.states, *self.interface.ys)
+        ]
+        return GraphProgram(name, program.loop, features, program.nonempty, digest=digest)
 
     @cached
     def in_torch_ops(self) -> Runner:

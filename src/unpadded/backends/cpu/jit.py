@@ -1,12 +1,12 @@
-"""From LLVM IR to functions in this process."""
+"""From LLVM IR to machine code: functions in this process, or an object file."""
 
 from __future__ import annotations
 
 import functools
 import hashlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 
 import llvmlite.binding as llvm
 
@@ -40,6 +40,34 @@ def assembly(source: str, target: Target) -> str:
     """The code for any target, whether or not this machine can run it."""
     with optimized(source, target) as module:
         return str(_machine(target).emit_assembly(module))
+
+
+def link_object(
+    sources: Sequence[str], exports: Sequence[str], prefix: str, target: Target
+) -> bytes:
+    """One object file. Modules share a function that one declares and another defines.
+
+    All but the `exports` become local, and are given the `prefix`.
+    """
+    with llvm.create_context() as context, ExitStack() as stack:
+        whole, *parts = (stack.enter_context(llvm.parse_assembly(s, context)) for s in sources)
+        shared = {
+            f.name for module in (whole, *parts) for f in module.functions if f.is_declaration
+        }
+        for part in parts:
+            _make_local(f for f in part.functions if f.name not in shared)
+            whole.link_in(part)
+        for function in _make_local(f for f in whole.functions if f.name not in exports):
+            function.name = prefix + function.name
+        _optimize(whole, target)
+        return bytes(_machine(target).emit_object(whole))
+
+
+def _make_local(functions: Iterable[llvm.ValueRef]) -> list[llvm.ValueRef]:
+    defined = [function for function in functions if not function.is_declaration]
+    for function in defined:
+        function.linkage = "internal"
+    return defined
 
 
 @contextmanager

@@ -60,6 +60,10 @@ class NativeLoop:
             self._library = Library(emit_kernel(plan, host()), ["run"], imports)
         return self._library.addresses["run"]
 
+    def saved_bytes(self, tokens: int) -> int:
+        """The size of the tensor that a call saves."""
+        return tokens * self._saved_bytes + SLACK + _PARTS_BYTES
+
     def source(self) -> str:
         return emit_kernel(self._plan, host())
 

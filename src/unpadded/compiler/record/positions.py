@@ -22,6 +22,8 @@ class Positions:
     that it holds for any length. A recording of a batch sees only the torch ops.
     """
 
+    has_gradients = False
+
     def __init__(self, observer: Observer, axis: int, lengths: Sequence[int], device: Any) -> None:
         self._observer, self._rows = observer, len(lengths)
         self.ragged_axis = axis

@@ -92,6 +92,8 @@ def _pairs_rows_with_steps(items: list[Any]) -> bool:
 
 
 def _rows(flat: Flat, item: int | slice | Tensor) -> Flat:
+    if isinstance(item, slice) and item == slice(None):  # without fixing a batch that is symbolic
+        return flat
     batch = flat.count(0)
     if isinstance(item, slice):
         stride, (start, stop, _) = forward_stride(item), item.indices(batch)

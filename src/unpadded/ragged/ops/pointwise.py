@@ -96,12 +96,10 @@ def align(operand: Any, like: Flat) -> Any:
     tokens = operand.tokens.flatten(0, missing)
     if operand.depth == 0 and (level := level_of(like)):
         return level.steps.spread(tokens)
-    if operand.depth == 0 and len(tokens) == 1:
+    if operand.depth == 0 and type(rows := tokens.shape[0]) is int and rows == 1:
         return tokens
     check_same_lengths(like, operand, operand.depth)
-    return (
-        tokens.index_select(0, operand.on_device(like.owners(operand.depth))) if missing else tokens
-    )
+    return like.spread(tokens, operand.depth) if missing else tokens
 
 
 def _deepest(operands: Sequence[Any]) -> Flat:

@@ -101,7 +101,7 @@ def reshape(func: Function, input: Flat, *sizes: Any, shape: Sequence[int] = ())
             f"Each token has {math.prod(input.features)} numbers, of shape {input.features}, "
             f"which cannot be given the shape {tuple(features)}."
         ) from None
-    return input.with_tokens(func(input.tokens, (len(input.tokens), *features)))
+    return input.with_tokens(func(input.tokens, (input.tokens.shape[0], *features)))
 
 
 def expand(func: Function, input: Flat, *sizes: Any) -> Flat:

@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from unpadded._tracing import is_graphing
 from unpadded.ragged.flat import Flat, as_flat, check_same_lengths
 from unpadded.ragged.offsets import IndexArray, copy_to_numpy, offsets_from_lengths, spans
+from unpadded.ragged.ops import in_graph
 from unpadded.ragged.ops.axes import Function, refuse_batch_axis
 from unpadded.ragged.rows import indexable, take_rows
 
@@ -18,6 +20,8 @@ def slice_steps(flat: Flat, axis: int, steps: slice) -> Flat:
     """Slices each sequence by its own length, as Python slices a list."""
     if steps.start is None and steps.stop is None and steps.step is None:
         return flat
+    if axis == flat.depth and is_graphing():
+        return in_graph.slice_steps(flat, steps.start, steps.stop, forward_stride(steps))
     lengths = flat.lengths(axis)
     longest = int(lengths.max(initial=0))
 
@@ -44,6 +48,8 @@ def forward_stride(given: slice) -> int:
 
 def pick_step(flat: Flat, axis: int, step: int | IndexArray) -> Flat:
     """One step of each sequence, without `axis`. An array gives each sequence its own."""
+    if axis == flat.depth and isinstance(step, int) and is_graphing():
+        return in_graph.pick_step(flat, step)
     items = _locate(flat, axis, np.reshape(step, (-1, 1)))
     return flat.below(axis).take(items).under(*flat.levels[: axis - 1])
 
@@ -70,6 +76,8 @@ def mask_steps(flat: Flat, mask: Flat) -> Flat:
 def end(flat: Flat, step: int, level: int, default: float | Tensor | None) -> Flat:
     """Step 0 or -1 of each sequence of a level, and `default` for an empty one."""
     axis = _level_axis(flat, level)
+    if axis == flat.depth and is_graphing():
+        return in_graph.pick_step(flat, step, default)
     filled = flat.lengths(axis) > 0
     if default is not None and axis != flat.depth:
         raise ValueError("default stands in for a token, so it needs the innermost level.")

@@ -12,8 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from unpadded._tracing import is_graphing
 from unpadded.ragged.ops import (
     composites,
+    in_graph,
     indexing,
     joining,
     layers,
@@ -164,11 +166,12 @@ def apply(func: Function, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if kwargs.pop("out", None) is not None:
             raise TypeError("out= is not supported. Use the result, or r.copy_(result).")
         level, name = unknown_lengths.level_of(args), func.__name__.strip("_")
+        result = NotImplemented
         if level and name in unknown_lengths.RULES:
             result = unknown_lengths.RULES[name](level, *args, **kwargs)
-            if result is not NotImplemented:
-                return result
-        return rule(func, *args, **kwargs)
+        elif is_graphing():
+            result = in_graph.apply(name, args, kwargs)
+        return rule(func, *args, **kwargs) if result is NotImplemented else result
     except (TypeError, ValueError, IndexError) as error:
         error.args = (f"{func.__name__.strip('_')} on a Ragged: {error}",)
         raise

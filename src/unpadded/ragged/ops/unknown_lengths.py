@@ -24,7 +24,7 @@ def level_of(operand: Any) -> AnyLength | None:
 
 
 def _peak(steps: Steps, x: Tensor) -> Tensor:
-    return steps.pool("amax", x)
+    return steps.pool("amax", x.detach())
 
 
 def _softmax(steps: Steps, x: Tensor) -> Tensor:
@@ -67,7 +67,7 @@ def _logsumexp(level: AnyLength, x: Tensor) -> Tensor:
 
 def _extreme(op: str, level: AnyLength, x: Tensor) -> Tensor:
     steps, extreme = level.steps, level.steps.pool(op, x)
-    if not x.requires_grad:
+    if steps.has_gradients or not x.requires_grad:
         return extreme
     # Ties share the gradient.
     wins = x == steps.spread(extreme)

@@ -17,19 +17,33 @@ class Module:
         self.target = target
         self._declarations: dict[str, str] = {}
         self._functions: dict[str, Function] = {}
+        self._globals: dict[str, str] = {}  # the name of each, by its definition
 
     def function(self, name: str, *parameters: Type, returns: Type | None = None) -> Function:
         function = Function(self, self._declarations, name, parameters, returns)
         self._functions[name] = function
         return function
 
+    def data(self, content: memoryview) -> str:
+        """The name of these bytes, which are stored once, at the start of a cache line."""
+        escaped = ("\\" + content.hex("\\")) * bool(content)
+        return self._global(f'constant [{len(content)} x i8] c"{escaped}", align 64')
+
+    def counter(self) -> str:
+        """The name of an int64 that all calls share."""
+        return self._global("global i64 0, align 64")
+
+    def _global(self, definition: str) -> str:
+        return self._globals.setdefault(definition, f"@data{len(self._globals)}")
+
     def __str__(self) -> str:
+        variables = (f"{name} = private {text}" for text, name in self._globals.items())
         foreign = (line for name, line in self._declarations.items() if name not in self._functions)
         # Left to itself, LLVM would split 512-bit vectors in two.
         bits = self.target.vector_bits
         widths = f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
         attributes = f"attributes #0 = {{ nounwind noinline {widths} }}"
-        return "\n".join([*foreign, *map(str, self._functions.values()), attributes])
+        return "\n".join([*variables, *foreign, *map(str, self._functions.values()), attributes])
 
 
 class Variable:

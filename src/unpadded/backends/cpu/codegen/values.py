@@ -260,6 +260,10 @@ class Value:
     def publish(self, number: int) -> None:
         self.body.lines.append(f"store atomic i64 {number:d}, {self} release, align 8")
 
+    def advance(self) -> Value:
+        """Adds 1 to an int64 that threads share, and gives its old value."""
+        return self.body.emit(INT, f"atomicrmw add {self}, i64 1 monotonic")
+
     def exchange(self, old: int, new: int) -> Value:
         """Whether this thread is the one that changed the int64 from `old` to `new`."""
         pair = self.body.emit(INT, f"cmpxchg {self}, i64 {old:d}, i64 {new:d} acq_rel acquire")

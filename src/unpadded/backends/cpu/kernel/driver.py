@@ -20,26 +20,26 @@ from unpadded.compiler.stage import Phase
 _SHARE = 2**14  # the elements of a total that one thread adds up at a time
 
 
-def emit_kernel(plan: KernelPlan, target: Target) -> str:
-    return str(_Kernel(plan, target).module)
+def emit_kernel(plan: KernelPlan, target: Target, name: str = "run") -> str:
+    return str(_Kernel(plan, target, name).module)
 
 
 class _Kernel:
-    def __init__(self, plan: KernelPlan, target: Target) -> None:
+    def __init__(self, plan: KernelPlan, target: Target, name: str) -> None:
         self.plan, self.module = plan, Module(target)
         self.workspace = Workspace(plan, target)
         self.phases = {p: emit_phase(self.module, plan, self.workspace, p) for p in Phase}
-        self._emit_run(self._emit_parts(), self._emit_join())
+        self._emit_run(name, self._emit_parts(), self._emit_join())
 
     def _frame(self, f: Function) -> Frame:
         return Frame(f, f.args[-1], self.plan, self.workspace)
 
-    def _emit_run(self, parts: Function, join: Function) -> None:
+    def _emit_run(self, name: str, parts: Function, join: Function) -> None:
         def lead(f: Function, team: Value, address: Value) -> None:
             address[Header.TEAM] = team
             f.call(parts.name, 0, 1, address)
 
-        f = self.module.function("run", POINTER, returns=INT)
+        f = self.module.function(name, POINTER, returns=INT)
         frame, members = self._frame(f), emit_members(self.module, lead)
         with f.when(frame.address[Header.RESUMING].eq(0)):
             self._schedule(frame)

@@ -10,7 +10,7 @@ from unpadded.backends.cpu.plan import STEP_ROWS, KernelPlan, Weight
 from unpadded.backends.cpu.plan.memory import CACHE_LINE, Index, Place, round_up
 from unpadded.backends.cpu.plan.statements import Result
 from unpadded.backends.cpu.runtime.gemm import panel_width
-from unpadded.backends.cpu.runtime.schedule import Tables
+from unpadded.backends.cpu.runtime.schedule import Size, Tables
 from unpadded.backends.cpu.target import Target
 from unpadded.compiler.ir import Node
 
@@ -84,9 +84,9 @@ class Workspace:
             self.position_starts["step"] + STEP_ROWS * row_bytes["positions", "step"]
         )
 
-    def nbytes(self, sequences: int, tokens: int, longest_axis: int, parts: int) -> int:
-        part_bytes = self.part_bytes + longest_axis * self.position_bytes + SLACK
-        rest = self.weight_bytes + parts * part_bytes + sequences * self.state_bytes
+    def nbytes(self, sequences: Size, tokens: Size, longest_axis: Size, parts: Size) -> Size:
+        part_bytes = longest_axis * self.position_bytes + self.part_bytes + SLACK
+        rest = parts * part_bytes + sequences * self.state_bytes + self.weight_bytes
         return Tables.nbytes(parts, tokens, sequences) + rest
 
 

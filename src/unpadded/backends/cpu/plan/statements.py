@@ -46,7 +46,7 @@ class Statement:
     @property
     def domain(self) -> int:
         """The ragged axis at each of whose positions this runs, or 0."""
-        return self.node.domain if self.write.array is self.node else 0
+        return self.node.domain if self.write.array is self.node else self.node.ragged_axis
 
     @property
     def is_elementwise(self) -> bool:
