@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import dataclasses
 import re
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from traceback import walk_stack
 from typing import Any, NamedTuple
 
 import torch
@@ -41,6 +43,28 @@ def trace_apart(function: Callable[[], None], namesake: Any) -> Any:
     result = None
     comptime(_emit_subgraph)
     return result
+
+
+def as_written(function: Callable[..., Any], args: Any) -> tuple[Callable[..., Any], Any]:
+    """The operator that the user wrote, from what `__torch_function__` has been given.
+
+    Dynamo turns `ours @ tensor` and `ours[tensor]` into the same calls as `tensor @ ours` and
+    `tensor[ours]`. Only its own frame still knows which it was.
+    """
+    comptime(_undo_swap)
+    return function, args
+
+
+def _undo_swap(context: Any) -> None:
+    tx = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    given = tx.symbolic_locals["args"].unpack_var_sequence(tx)
+    for frame, _ in walk_stack(sys._getframe()):
+        is_operator = frame.f_code.co_name == "_handle_insert_op_in_graph" and len(given) == 2
+        if is_operator and frame.f_locals.get("tmp") is given[1]:
+            method = getattr(torch.Tensor, f"__{frame.f_locals['self'].fn.__name__.strip('_')}__")
+            tx.symbolic_locals["function"] = _Held(method)
+            tx.symbolic_locals["args"] = variables.TupleVariable(given[::-1])
+            return
 
 
 class Subgraph:
@@ -179,6 +203,8 @@ def _read(tx: Translator, variable: Variable, given: list[Variable]) -> Any:
     if type(variable) in (variables.TensorVariable, SymNodeVariable):
         given.append(variable)
         return _Slot
+    if isinstance(variable, _Held):
+        return variable.held
     cls = variable.python_type()
     if issubclass(cls, (tuple, list)):
         items: dict[Any, Any] = dict(enumerate(variable.unpack_var_sequence(tx)))
@@ -188,8 +214,8 @@ def _read(tx: Translator, variable: Variable, given: list[Variable]) -> Any:
         items = {k.as_python_constant(): v for k, v in (p.unpack_var_sequence(tx) for p in pairs)}
     elif dataclasses.is_dataclass(cls):
         items = {f.name: variable.var_getattr(tx, f.name) for f in dataclasses.fields(cls)}
-    elif isinstance(variable, _Held):
-        return variable.held
+    elif isinstance(variable, variables.NumpyNdarrayVariable):
+        raise TypeError("A graph takes a tensor here, and no NumPy array.")
     elif getattr(cls, "never_changes", False):
         install_guard(variable.source.make_guard(GuardBuilder.ID_MATCH))
         return variable.value

@@ -15,10 +15,12 @@ from backends.harness import (
     threads,
     train_natively,
 )
-from benchmarks.cells import GRUD, LSTM, DeltaNet, ElmanLM
-from reference import assert_close
+from benchmarks.cells import GRUD, LSTM, DeltaNet, ElmanLM, LayerNormLSTM
+from reference import assert_close, assert_matches_reference, ragged
 from unpadded.backends.cpu import buffers, native
+from unpadded.backends.cpu.kernel import phases
 from unpadded.backends.cpu.kernel.frame import Status
+from unpadded.backends.cpu.plan import fusion
 
 # Enough work to be shared among threads: by sequences, and by the columns of each product.
 BATCHES = {"many sequences": [*range(60), 0, 200], "one sequence": [700]}
@@ -151,3 +153,16 @@ def test_a_kernel_stays_inside_its_memory_and_reads_none_unwritten(
         assert fences and fences.are_intact
         assert all(tensor.isfinite().all() for tensor in actual.values())
         assert_close(actual, expected)
+
+
+def test_a_step_that_is_cut_into_many_tasks_gives_the_same_results(monkeypatch):
+    for module in (fusion, phases):
+        monkeypatch.setattr(module, "MOST_STATEMENTS", 3)
+    forget_plans(monkeypatch)
+    cell, memory = LayerNormLSTM(5, 5).double(), ragged(5, lengths=range(1, 11))
+
+    def step(x, state, memory):
+        return cell(x + ((memory * state[0][:, None]).softmax(1) * memory).sum(1), state)
+
+    options = {"static": memory, "weights": dict(cell.named_parameters()), "backend": "native"}
+    assert_matches_reference(step, ragged(5), cell.init_state(10, torch.float64), **options)

@@ -110,6 +110,16 @@ ROADS = {"compile": compiled, "export": exported, "onnx": as_onnx}
 each_road = pytest.mark.parametrize("road", ROADS)
 
 
+def one_road_each(*cases):
+    """Every `case` goes down every `road`, but down one alone in a run that leaves out the slow."""
+    marked = [
+        pytest.param(case, road, marks=[pytest.mark.slow] * ((row + column) % len(ROADS) > 0))
+        for row, case in enumerate(cases)
+        for column, road in enumerate(ROADS)
+    ]
+    return pytest.mark.parametrize(("case", "road"), marked)
+
+
 def assert_holds_for_other_lengths(road, model, batch=padded):
     graph = ROADS[road](model, batch(EXAMPLE))
     for lengths in (*OTHERS, *(EDGES if road == "onnx" else ())):

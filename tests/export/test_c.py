@@ -78,9 +78,16 @@ def frozen_cell(cell_type, precision="float32"):
     return up.compile(cell, first_tokens(xs, init), init).freeze(precision), xs, init
 
 
-@pytest.mark.parametrize("name", CELLS)
-def test_every_cell_scans_and_steps(name, tmp_path):
-    frozen, xs, init = frozen_cell(CELLS[name], PRECISIONS[[*CELLS].index(name) % 3])
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [
+        pytest.param(name, precision, marks=[pytest.mark.slow] * ((row + column) % 3 > 0))
+        for row, name in enumerate(CELLS)
+        for column, precision in enumerate(PRECISIONS)
+    ],
+)
+def test_every_cell_scans_and_steps(name, precision, tmp_path):
+    frozen, xs, init = frozen_cell(CELLS[name], precision)
     exported, x = Exported(frozen, tmp_path), first_tokens(xs, init)
     assert_same(exported.scan(xs, init), up.scan(frozen, xs, init))
     for _ in range(2):

@@ -11,6 +11,7 @@ from export.roads import (
     as_onnx,
     assert_holds_for_other_lengths,
     each_road,
+    one_road_each,
     padded,
 )
 from unpadded import Ragged
@@ -32,10 +33,9 @@ def with_lengths(self, x, lengths):
     return self.layer(x, state, lengths=lengths.flip(0))
 
 
-@each_road
-@pytest.mark.parametrize("name", LAYERS)
-def test_ragged_and_padded_input_with_a_state(name, road):
-    make, operator = LAYERS[name]
+@one_road_each("projected", "LSTM", "Recurrent", "RNN", "GRU")
+def test_ragged_and_padded_input_with_a_state(case, road):
+    make, operator = LAYERS[case]
     graph = assert_holds_for_other_lengths(road, Model(with_lengths, layer=make()))
     if road == "onnx":
         assert {"RNN", "GRU", "LSTM", "Scan"} & {*graph.operators} == {operator}
@@ -50,7 +50,7 @@ def test_ragged_output(road):
 
 
 @pytest.mark.parametrize("road", ["compile", "onnx"])
-@pytest.mark.parametrize("name", ["LSTM", "Recurrent"])
+@pytest.mark.parametrize("name", ["LSTM", pytest.param("Recurrent", marks=pytest.mark.slow)])
 def test_dense_input(name, road):
     model = Model(lambda self, x, _: self.layer(x), layer=LAYERS[name][0]())
     assert_holds_for_other_lengths(road, model)

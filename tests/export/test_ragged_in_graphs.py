@@ -56,8 +56,19 @@ def per_token(self, x, lengths):
     ]
 
 
+def operators(self, x, lengths):
+    r, weight = Ragged.from_padded(x, lengths), self.linear.weight
+    squares, row, alias = r.unflatten(2, (2, 2)), weight[0].exp(), (twice := 2 * r)
+    twice -= row
+    return [
+        *(r @ weight, squares @ weight[:2, :2], weight[:2, :2] @ squares, r @ x[:, :2].mT),
+        *(r - row, row - r, r / row, r.abs() ** row, row**r, r < row, row < r, r % row, alias),
+        (r > 0) ^ (row > 1),
+    ]
+
+
 @each_road
-@pytest.mark.parametrize("function", [building, pooling, per_token])
+@pytest.mark.parametrize("function", [building, pooling, per_token, operators])
 def test_operations(function, road):
     model = Model(function, linear=nn.Linear(4, 4), embed=nn.Embedding(2, 4))
     assert_holds_for_other_lengths(road, model)
@@ -108,8 +119,15 @@ def test_what_needs_the_lengths_says_so(road):
         ROADS[road](Model(summing), padded(EXAMPLE))
 
 
-def test_without_fullgraph_that_only_breaks_the_graph():
+def picking(_, x, lengths):
+    r = Ragged.from_padded((x > 0).long()[..., 0], lengths)
+    rows = torch.tensor([1, 0])
+    return r[rows], rows[r], 0 * torch.rand_like(r.float()), F.hardswish(r.float())
+
+
+@pytest.mark.parametrize("function", [summing, picking])
+def test_without_fullgraph_that_only_breaks_the_graph(function):
     torch.compiler.reset()
-    model = Model(summing)
+    model = Model(function)
     for lengths in OTHERS:
         assert_same(torch.compile(model, backend="aot_eager"), model, padded(lengths))

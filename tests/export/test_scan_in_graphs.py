@@ -22,9 +22,10 @@ from export.roads import (
     compiled,
     each_road,
     exported,
+    one_road_each,
     padded,
 )
-from reference import map_leaves
+from reference import map_leaves, named_tensors
 from unpadded import Ragged
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
@@ -44,16 +45,9 @@ def encoder(**options):
     return Model(encode, cell=up.nn.LayerNormGRUCell(4, 8))
 
 
-@pytest.mark.parametrize(
-    ("name", "road"),
-    [
-        pytest.param(name, road, marks=[pytest.mark.slow] * ((row + column) % len(ROADS) > 0))
-        for row, name in enumerate(CELLS)
-        for column, road in enumerate(ROADS)
-    ],
-)
-def test_every_cell(name, road):
-    cell, reverse = CELLS[name](4, 8), [*CELLS].index(name) % 2
+@one_road_each(*CELLS)
+def test_every_cell(case, road):
+    cell, reverse = CELLS[case](4, 8), [*CELLS].index(case) % 2
 
     def batch(lengths):
         made = cell.make_inputs(sum(lengths), torch.float32, torch.default_generator)
@@ -62,7 +56,8 @@ def test_every_cell(name, road):
 
     def run(self, *xs):
         init = self.cell.init_state(xs[0].size(0), torch.float32)
-        return up.scan(self.cell, xs if len(xs) > 1 else xs[0], init, reverse=reverse)
+        ys, final = up.scan(self.cell, xs if len(xs) > 1 else xs[0], init, reverse=reverse)
+        return ys, named_tensors(final, "final")  # since torch saves no namedtuple unasked
 
     assert_holds_for_other_lengths(road, Model(run, cell=cell), batch)
 
@@ -169,19 +164,18 @@ def test_weights_that_torch_works_out(road):
         assert_holds_for_other_lengths(road, model)
 
 
-@each_road
-@pytest.mark.parametrize("form", ["compiled", "float32", "int8"])
-def test_compiled_and_frozen_steps(form, road):
+@one_road_each("float32", "compiled", "int8")
+def test_compiled_and_frozen_steps(case, road):
     cell = up.nn.LayerNormGRUCell(4, 8)
     step = up.compile(cell, torch.ones(1, 4), torch.ones(1, 8))
-    step = step if form == "compiled" else step.freeze(form)
+    step = step if case == "compiled" else step.freeze(case)
 
     def run(self, x, lengths):
         _, h = up.scan(step, Ragged.from_padded(x, lengths), zeros(x))
         return step(x[:, 0], h)
 
     assert_holds_for_other_lengths(
-        road, Model(run, **({"cell": cell} if form == "compiled" else {}))
+        road, Model(run, **({"cell": cell} if case == "compiled" else {}))
     )
 
 

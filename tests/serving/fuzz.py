@@ -18,7 +18,18 @@ import unpadded as up
 from unpadded.export import step_file
 
 ODD_VALUES = [-1, 0, 1, 2, 2**31, 2**63, -(2**63), 1.5, float("nan"), True, None, "", [], {}]
-ODD_VALUES += ["int8", "int64", "bool", "float64", "bfloat16", "sum", "view", "exp", "lengths"]
+ODD_VALUES += [
+    "int8",
+    "int64",
+    "bool",
+    "float64",
+    "float16",
+    "bfloat16",
+    "sum",
+    "view",
+    "exp",
+    "lengths",
+]
 
 
 def samples():

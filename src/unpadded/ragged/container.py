@@ -391,6 +391,8 @@ def checked_offsets(ragged: Ragged) -> IndexArray:
 
 @one_node
 def _own_offsets(given: Integers, values: Tensor | Ragged) -> Tensor:
+    if isinstance(given, torch.fx.Proxy):  # of all errors, dynamo takes this one for a graph break
+        raise NotImplementedError("This torch function cannot be traced on a Ragged.")
     if is_graphing():
         return traced.checked_offsets(traced.read(given, "offsets"), _checked_length(values))
     check_offsets(offsets := read_integers(given, "offsets"), _checked_length(values))

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, Protocol, TypeVar, cast
 
 from torch import Tensor
 
-from unpadded._tracing import one_node
+from unpadded._tracing import is_dynamo_compiling, one_node
 from unpadded.ragged.flat import Flat
 from unpadded.ragged.ops.axes import Function
 from unpadded.ragged.ops.refusals import refusal
@@ -74,6 +74,10 @@ class TensorMethods:
         args: Sequence[Any] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
+        if is_dynamo_compiling():
+            from unpadded._dynamo import as_written
+
+            func, args = as_written(func, args)
         return TensorMethods._apply(cls, func, args, kwargs)
 
     @staticmethod

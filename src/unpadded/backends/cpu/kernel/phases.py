@@ -11,7 +11,7 @@ from unpadded.backends.cpu.kernel.frame import PHASE_PARAMETERS, Frame, Header, 
 from unpadded.backends.cpu.kernel.nests import Locate, emit_nest, start_reductions
 from unpadded.backends.cpu.kernel.weights import Panels, emit_for_each_form
 from unpadded.backends.cpu.plan import KernelPlan
-from unpadded.backends.cpu.plan.fusion import Pass, Task
+from unpadded.backends.cpu.plan.fusion import MOST_STATEMENTS, Pass, Task, statements_in
 from unpadded.backends.cpu.plan.memory import Index
 from unpadded.backends.cpu.plan.statements import Access, Result, Statement
 from unpadded.backends.cpu.runtime.gemm import TILE_ROWS, Product, panel_width
@@ -27,11 +27,20 @@ def emit_phase(
     module: Module, plan: KernelPlan, workspace: Workspace, phase: Phase
 ) -> list[Function]:
     """The functions that make up a phase, to be called in turn."""
-    tasks, functions = plan.tasks[phase], []
-    for first in range(0, len(tasks), _TASKS_IN_A_FUNCTION):
-        f = module.function(f"{phase.name.lower()}{first or ''}", *PHASE_PARAMETERS)
-        _emit_tasks(f, plan, workspace, tasks[first : first + _TASKS_IN_A_FUNCTION])
-        functions.append(f)
+    groups: list[list[Task]] = []
+    for task in plan.tasks[phase]:
+        joined = [*groups[-1], task] if groups else []
+        if (
+            0 < len(joined) <= _TASKS_IN_A_FUNCTION
+            and sum(map(statements_in, joined)) <= MOST_STATEMENTS
+        ):
+            groups[-1] = joined
+        else:
+            groups.append([task])
+    functions = []
+    for number, tasks in enumerate(groups):
+        functions.append(module.function(f"{phase.name.lower()}{number or ''}", *PHASE_PARAMETERS))
+        _emit_tasks(functions[-1], plan, workspace, tasks)
     return functions
 
 

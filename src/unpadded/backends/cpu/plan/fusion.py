@@ -12,6 +12,8 @@ from unpadded.backends.cpu.plan.statements import Statement
 from unpadded.compiler.ir import Node
 from unpadded.compiler.ir.layout import common_shape
 
+MOST_STATEMENTS = 400  # in a task or a function, since LLVM's time grows faster than their size
+
 
 @dataclass(eq=False)
 class Nest:
@@ -54,8 +56,19 @@ def fuse(statements: Sequence[Statement]) -> list[Task]:
 
     tasks: list[Task] = []
     for level, members in _grouped(statements, levels):
-        tasks += members if level % 2 else [_passes(_nests(members, needs, needed_by), needs)]
+        if level % 2:
+            tasks += members
+            continue
+        for first in range(0, len(members), MOST_STATEMENTS):
+            nests = _nests(members[first : first + MOST_STATEMENTS], needs, needed_by)
+            tasks.append(_passes(nests, needs))
     return tasks
+
+
+def statements_in(task: Task) -> int:
+    if isinstance(task, Statement):
+        return 1
+    return sum(len(nest.statements) for _, nests in task for nest in nests)
 
 
 def _grouped(
