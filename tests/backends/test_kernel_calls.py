@@ -17,7 +17,7 @@ from backends.harness import (
 )
 from benchmarks.cells import GRUD, LSTM, DeltaNet, ElmanLM, LayerNormLSTM
 from reference import assert_close, assert_matches_reference, ragged
-from unpadded.backends.cpu import buffers, native
+from unpadded.backends.cpu import buffers, native, tensors
 from unpadded.backends.cpu.kernel import phases
 from unpadded.backends.cpu.kernel.frame import Status
 from unpadded.backends.cpu.plan import fusion
@@ -120,13 +120,13 @@ def fence_in(monkeypatch, fences):
         memory = fences.take(nbytes)
         return buffers.Buffer(memory, memory.ctypes.data, nbytes)
 
-    def new_empty(like, *shape):
-        return fences.empty(shape, like.dtype)
+    def empty(shape, strides, dtype):
+        return fences.empty(shape, dtype)
 
     def fenced(loop, batch, inputs, *others):
         inputs = [fences.copy(tensor) for tensor in inputs]
         with monkeypatch.context() as patch:
-            patch.setattr(torch.Tensor, "new_empty", new_empty)
+            patch.setattr(tensors, "empty_on_cpu", empty)
             return call(loop, batch, inputs, *others)
 
     monkeypatch.setattr(native.NativeLoop, "__call__", fenced)

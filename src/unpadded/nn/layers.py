@@ -33,6 +33,7 @@ from unpadded.nn.states import checked_state, stack_rows
 from unpadded.nn.steps import Pair
 from unpadded.nn.streaming import Stack
 from unpadded.ragged import Ragged, packing
+from unpadded.ragged.container import sequences_in
 from unpadded.ragged.offsets import Integers
 
 _STEPS: dict[str, Callable[..., Any]] = {
@@ -147,7 +148,7 @@ def _forward(
         return torch_forward(input, hx)
 
     xs, restore, is_batched = read_input(input, lengths, layer.batch_first)
-    tokens, batch = xs.flat_values, xs.size(0)
+    tokens, batch = xs.flat_values, sequences_in(xs)
     check_width(tokens, layer.input_size)
     states = None if hx is None else _given_states(layer, hx, batch, is_batched, dtype)
     if is_onnx:
@@ -174,7 +175,7 @@ def _run_scans(
     is_lstm = layer.mode == "LSTM"
     inits: Iterable[Any]
     if states is None:
-        c = xs.flat_values.new_zeros(xs.size(0), layer.hidden_size)
+        c = xs.flat_values.new_zeros(sequences_in(xs), layer.hidden_size)
         h = c[:, : layer.proj_size] if layer.proj_size else c
         inits = repeat((h, c) if is_lstm else h)
     else:

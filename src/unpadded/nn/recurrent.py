@@ -18,6 +18,7 @@ from unpadded.nn.inputs import Input, check_width, read_input, stored_tensor
 from unpadded.nn.stacking import run_stack
 from unpadded.nn.states import are_alike, checked_state, stack_rows
 from unpadded.nn.streaming import Stack
+from unpadded.ragged.container import sequences_in
 from unpadded.ragged.offsets import Integers
 
 
@@ -97,7 +98,7 @@ class Recurrent(Stack):
             if tokens.dim() == 2:  # only the cell knows what to expect of other tokens
                 check_width(tokens, self.input_size)
 
-        inits = [first_state(cell, xs.size(0), dtype, tokens.device) for cell in self.cells]
+        inits = [first_state(cell, sequences_in(xs), dtype, tokens.device) for cell in self.cells]
         is_stacked = are_alike(inits)
         if hx is not None:
             inits = _unstack(hx, inits, is_batched) if is_stacked else _read_list(hx, inits)

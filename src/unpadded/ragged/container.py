@@ -191,7 +191,7 @@ class Ragged(TensorMethods):
     @property
     def shape(self) -> tuple[int | None, ...]:
         """The size of each axis, with `None` for a ragged one."""
-        return (self.offsets.shape[0] - 1, None, *self.values.shape[1:])
+        return (sequences_in(self), None, *self.values.shape[1:])
 
     @property
     def dtype(self) -> torch.dtype:
@@ -375,6 +375,11 @@ Ragged.__module__ = "unpadded"
 torch.serialization.add_safe_globals([Ragged])
 
 
+def sequences_in(ragged: Ragged) -> int:
+    """Unlike `len`, this leaves a size of a graph symbolic."""
+    return ragged.offsets.shape[0] - 1
+
+
 def checked_offsets(ragged: Ragged) -> IndexArray:
     """A private copy of the outermost offsets, validated again.
 
@@ -415,7 +420,7 @@ def _unpad_in_graph(padded: Tensor, lengths: Any, batch_first: bool, side: Side)
 def _checked_length(values: object) -> int:
     """`len(values)`, if they are something that offsets can cut."""
     if isinstance(values, Ragged):
-        return values.offsets.shape[0] - 1
+        return sequences_in(values)
     if not isinstance(values, Tensor):
         raise TypeError(f"values must be a tensor or a Ragged, not {type(values).__name__}.")
     if values.is_nested or values.layout is not torch.strided:

@@ -3,22 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from unpadded._torch import overrides_ops
+from unpadded._torch import empty_on_cpu, overrides_ops
 from unpadded.backends.batch import Batch, count_of
 from unpadded.backends.cpu.plan import KernelPlan
 from unpadded.backends.cpu.plan.memory import totals_in_order
 from unpadded.backends.invariants import Invariants
 from unpadded.compiler.ir import Rate
+from unpadded.compiler.ir.layout import row_major
 
 Shapes = Sequence[Sequence[int]]
 
-_NO_AXES: Any = [()]
+_strides = lru_cache(maxsize=1024)(row_major)
 _size, _is_cpu = attrgetter("dtype", "nbytes"), attrgetter("is_cpu")
 
 
@@ -39,7 +41,7 @@ class Tensors:
             self._first_sum + loop.sums.index(n) if n in loop.sums else None for n in totals
         ]
         self._writes = [
-            (torch.empty(0, dtype=node.dtype, device="cpu"), at, count_of(node), node.size)
+            (node.dtype, at, count_of(node), node.size)
             for node, at in zip([*loop.states, *loop.emitted, *totals], results, strict=True)
         ]
         self._added_to = [
@@ -68,11 +70,10 @@ class Tensors:
     ) -> tuple[list[Tensor], list[Tensor]]:
         """All that the kernel is given, and those among them that it writes."""
         counts, (inputs, derived) = batch.counts, self.read(batch, inputs)
-        written = [
-            # Sizes one by one are the quickest to parse.
-            like.new_empty(*((counts[count], size) if at is None else shapes[at] or _NO_AXES))
-            for like, at, count, size in self._writes
-        ]
+        written = []
+        for dtype, at, count, size in self._writes:
+            shape = (counts[count], size) if at is None else tuple(shapes[at])
+            written.append(empty_on_cpu(shape, _strides(shape), dtype))
         for at in self._added_to:
             written[at].zero_()
         return [*inputs, *written, *derived], written
