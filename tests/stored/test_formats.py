@@ -63,3 +63,11 @@ def test_frozen_step(name):
     ys, final = up.scan(step, xs, init, static=memory)
     assert_same_tokens(ys, stored_ys)
     torch.testing.assert_close(final, stored_final, atol=1e-4, rtol=1e-4)
+
+
+def test_scan_in_an_exported_graph():
+    call, stored = torch.load(Path(__file__).with_name("step_format_1") / "operator.pt")
+    tokens = call[2][0].requires_grad_()
+    final, ys, _ = torch.ops.unpadded.scan(*call)
+    results = [final, ys, *torch.autograd.grad(final.sum(), tokens)]
+    torch.testing.assert_close(results, stored, atol=1e-4, rtol=1e-4)

@@ -1,4 +1,4 @@
-"""Writes frozen steps, with the release that is installed: `python write_steps.py FOLDER`.
+"""Writes frozen and exported steps, with the installed release: `python write_steps.py FOLDER`.
 
 Never write `step_format_1/` again: it stands for the files that users hold.
 """
@@ -35,5 +35,33 @@ def write(folder):
     torch.save(data, folder / "data.pt")
 
 
+def write_operator_call(folder):
+    """As an exported graph holds it, but apart from torch's own file format."""
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cell = up.nn.LayerNormGRUCell(2, 3)
+
+        def forward(self, xs, init):
+            return up.scan(self.cell, xs, init, reverse=True)
+
+    class Watcher(torch.fx.Interpreter):
+        def call_function(self, target, args, kwargs):
+            if target is torch.ops.unpadded.scan.default:
+                self.call = [args[0], [*args[1]], [t.detach() for t in args[2]], *args[3:]]
+            return super().call_function(target, args, kwargs)
+
+    torch.manual_seed(0)
+    model, tokens, init = Model(), torch.randn(5, 2, requires_grad=True), torch.randn(3, 3)
+    xs = up.Ragged.from_lengths(tokens, [3, 0, 2])
+    watcher = Watcher(torch.export.export(model, (xs, init)).graph_module)
+    watcher.run(*model.parameters(), xs.values, xs.offsets, init)
+    ys, final = model(xs, init)
+    results = [t.detach() for t in (final, ys.values, *torch.autograd.grad(final.sum(), tokens))]
+    torch.save((watcher.call, results), folder / "operator.pt")
+
+
 if __name__ == "__main__":
     write(Path(sys.argv[1]))
+    write_operator_call(Path(sys.argv[1]))
