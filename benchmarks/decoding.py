@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 import unpadded as up
-from benchmarks.machine import one_thread
+from benchmarks.machine import threads
 from benchmarks.report.table import Table, speed_up_row
 from benchmarks.timing import Effort, race
 
@@ -35,7 +35,7 @@ def _greedy(step: _Speller, token: Tensor, h: Tensor) -> Tensor:
     return torch.stack(tokens, 1)
 
 
-@one_thread()
+@threads(1)
 @torch.no_grad()
 def measure(effort: Effort) -> Table:
     rows = []

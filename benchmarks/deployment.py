@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 import unpadded as up
-from benchmarks.machine import one_thread
+from benchmarks.machine import threads
 from benchmarks.passes import MODES, race_passes
 from benchmarks.report.table import Row, Table, duration, speed_up_row
 from benchmarks.timing import Effort, race, repeated
@@ -37,7 +37,7 @@ def _batch(lengths: list[int], inputs: int = _INPUTS) -> tuple[Tensor, Tensor]:
     return torch.randn(len(lengths), max(lengths), inputs), torch.tensor(lengths)
 
 
-@one_thread()
+@threads(1)
 @torch.no_grad()
 def roads(effort: Effort) -> Table:
     model, batch = _Encoder().eval(), _batch(WORKLOADS["words"].draw(effort.first_seed))

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 import unpadded as up
 from benchmarks.cells import Pair
-from benchmarks.machine import one_thread
+from benchmarks.machine import threads
 from benchmarks.peers.onnx_lstm import in_onnx_order
 from benchmarks.report.table import Row, Table, duration, speed_up_row, times
 from benchmarks.timing import Effort, race, repeated
@@ -36,7 +36,7 @@ def _step(cell: nn.LSTMCell, x: Tensor, state: Pair) -> tuple[Tensor, Pair]:
     return h, (h, c)
 
 
-@one_thread()
+@threads(1)
 @torch.no_grad()
 def measure(effort: Effort) -> Table:
     rows = []
@@ -60,7 +60,7 @@ def measure(effort: Effort) -> Table:
     return Table(["Case", "Errors", "unpadded", "ONNX Runtime", "Speed-up"], rows)
 
 
-@one_thread()
+@threads(1)
 def on_two_threads(effort: Effort) -> Table:
     rows, calls = [], 2000
     for width in (64, 128, 256, 512):

@@ -247,8 +247,12 @@ assume: Callable[[Any], None] = torch._check  # of sizes, in a graph that checks
 assert_in_graph = torch._assert_async
 
 
+def _fake_mode() -> Any:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+
+
 def is_faking() -> bool:
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    return _fake_mode() is not None
 
 
 def is_fake(value: object) -> bool:
@@ -276,22 +280,17 @@ def is_exporting_to_onnx() -> bool:
     return is_exporting and torch.onnx.is_in_onnx_export()
 
 
-def _shape_environment() -> Any:
-    mode: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
-    return mode.shape_env
-
-
 def new_size() -> Any:
     """A size of which nothing is known, but that it is not one that broadcasts."""
     from torch.fx.experimental.symbolic_shapes import _constrain_range_for_size
 
-    _constrain_range_for_size(size := _shape_environment().create_unbacked_symint(), min=2)
+    _constrain_range_for_size(size := _fake_mode().shape_env.create_unbacked_symint(), min=2)
     return size
 
 
 def excuse_unreturned_sizes() -> None:
     """Dynamo expects each size that a node reads from data to show in that node's results."""
-    sizes = _shape_environment()
+    sizes = _fake_mode().shape_env
     sizes.ignorable_fresh_unbacked_symbols.extend(sizes.pending_fresh_unbacked_symbols)
 
 

@@ -1,6 +1,5 @@
 """Other processors' shapes on this one, and memory that cannot be overrun unnoticed."""
 
-import contextlib
 import ctypes
 import functools
 import math
@@ -11,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.machine import threads as threads
 from reference import named_tensors
 from unpadded import Ragged, scan
 from unpadded.backends import cpu
@@ -69,16 +69,6 @@ def forget_plans(monkeypatch):
 def c_function(library, name, arguments):
     """A function of `library` whose arguments are all integers or addresses."""
     return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * arguments)(library.addresses[name])
-
-
-@contextlib.contextmanager
-def threads(count):
-    usual = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(usual)
 
 
 def cell_and_inputs(cell_type, input_size, hidden_size, lengths, dtype=torch.float32):

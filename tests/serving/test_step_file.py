@@ -49,6 +49,7 @@ def test_other_files_and_newer_formats_are_named(path):
         ([["view", [0], [4], [-1], 0]], ""),
         ([["map", [0, 2], "add"]], ""),
         ([["map", [0], "__import__"]], "not defined"),
+        ([["cast", [0], "float16"]], "unknown dtype"),
         ([["map", [10**6], "neg"]], "in place of a number"),
         ([["view", [0], [2**30], [0], 0]], "one row of it has over"),
         ([["view", [2], [2**26], [0], 0], ["contract", [0, -1], "float32", 1, 1, 4, 2**24]], ""),

@@ -9,7 +9,7 @@ import torch
 T = TypeVar("T")
 
 MAX_SIZE = 2**31
-_NAMES = "float32 float64 float16 bfloat16 bool uint8 int8 int16 int32 int64"
+_NAMES = "float32 float64 bfloat16 bool uint8 int8 int16 int32 int64"
 _DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in _NAMES.split()}
 
 
@@ -43,3 +43,9 @@ def name_of(dtype: torch.dtype) -> str:
 def dtype_named(name: Any) -> torch.dtype:
     require(typed(name, str) in _DTYPES, f"it names an unknown dtype, {name!r:.40}")
     return _DTYPES[name]
+
+
+def trusted_dtype(name: str) -> torch.dtype:
+    """An exported graph may hold any, and a step's file only those that native code has."""
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype

@@ -15,7 +15,16 @@ from unpadded.compiler.ir import Layout, Node, Rate, ancestors, build
 from unpadded.compiler.ir.maps import COMPARISONS, MAPS, TRANSCENDENTAL
 from unpadded.compiler.ir.node import intern
 from unpadded.compiler.stage.precision import can_be_narrow
-from unpadded.export.fields import MAX_SIZE, dtype_named, integer, items, name_of, require, typed
+from unpadded.export.fields import (
+    MAX_SIZE,
+    dtype_named,
+    integer,
+    items,
+    name_of,
+    require,
+    trusted_dtype,
+    typed,
+)
 from unpadded.export.trees import MAX_AXES
 
 MAX_EDGES = 30_000
@@ -98,7 +107,7 @@ def decode_nodes(inputs: Sequence[Node], entries: Any) -> list[Node]:
 
 
 def _literal(args: list[Node], data: str, dtype_name: str) -> Node:
-    content, dtype = bytes.fromhex(data), dtype_named(dtype_name)
+    content, dtype = bytes.fromhex(data), trusted_dtype(dtype_name)
     return intern("literal", (), content, len(content) // dtype.itemsize, dtype)
 
 
@@ -214,10 +223,10 @@ _ALL_DECODERS: dict[str, Callable[..., Node]] = {
     "literal": _literal,
     "total": _total,
     "identity": _unary(lambda node: node),
-    "constant": lambda _, number, size, dtype: build.constant(number, size, dtype_named(dtype)),
-    "cast": _unary(lambda node, dtype: build.cast(node, dtype_named(dtype))),
+    "constant": lambda _, number, size, dtype: build.constant(number, size, trusted_dtype(dtype)),
+    "cast": _unary(lambda node, dtype: build.cast(node, trusted_dtype(dtype))),
     "map": lambda args, op: build.apply(op, *args),
     "contract": lambda args, dtype, g, m, k, n: build.contract(
-        args[0], args[1], g, m, k, n, dtype_named(dtype)
+        args[0], args[1], g, m, k, n, trusted_dtype(dtype)
     ),
 }

@@ -9,7 +9,7 @@ from typing import Any
 
 from unpadded.compiler.ir import Node, Rate, build
 from unpadded.compiler.stage import Backward, Loop
-from unpadded.export.fields import dtype_named, name_of
+from unpadded.export.fields import name_of, trusted_dtype
 from unpadded.export.graph import decode_nodes, encode_graph
 
 VERSION = 1
@@ -81,7 +81,7 @@ def _encode_loop(loop: Loop) -> dict[str, Any]:
 
 def _decode_loop(document: dict[str, Any], is_backward: bool) -> Loop:
     given: list[Node] = [
-        build.placeholder(f"input {at}", size, dtype_named(dtype), Rate(rate), axis)
+        build.placeholder(f"input {at}", size, trusted_dtype(dtype), Rate(rate), axis)
         for at, (size, dtype, rate, axis) in enumerate(document["given"])
     ]
     nodes = decode_nodes(given, document["nodes"])

@@ -62,7 +62,7 @@ def as_onnx_layers(
         output = padded.transpose(0, 1) if layer.batch_first else padded
     else:
         real = Ragged.from_padded(padded, xs.lengths, batch_first=False)
-        output = restore(xs.with_flat_values(real.flat_values).flat_values)
+        output = restore(xs.with_flat_values(real.flat_values).flat_values)  # which equates sizes
     return output, [torch.cat(parts) for parts in zip(*finals, strict=True)]
 
 

@@ -33,7 +33,15 @@ from unpadded.ragged.offsets import (
     read_integers,
 )
 from unpadded.ragged.ops import steps as along_steps
-from unpadded.ragged.padding import Side, batch_major, check_side, pad, pad_in_graph, unpad
+from unpadded.ragged.padding import (
+    Side,
+    batch_major,
+    check_side,
+    pad,
+    pad_in_graph,
+    unpad,
+    unpad_in_graph,
+)
 from unpadded.ragged.subscripts import is_subscripting
 
 
@@ -131,7 +139,8 @@ class Ragged(TensorMethods):
         check_side(padding_side)
         padded = as_tensor(padded)
         if is_graphing():
-            return _unpad_in_graph(padded, lengths, batch_first, padding_side)
+            counts = lengths._flat() if isinstance(lengths, Ragged) else lengths
+            return _ragged(unpad_in_graph(padded, counts, batch_first, padding_side))
         if lengths is None:
             padded = batch_major(padded, 1, batch_first)
             return _nest(padded.flatten(0, 1), [np.arange(len(padded) + 1) * padded.shape[1]])
@@ -402,19 +411,6 @@ def _own_offsets(given: Integers, values: Tensor | Ragged) -> Tensor:
         return traced.checked_offsets(traced.read(given, "offsets"), _checked_length(values))
     check_offsets(offsets := read_integers(given, "offsets"), _checked_length(values))
     return torch.from_numpy(offsets)
-
-
-def _unpad_in_graph(padded: Tensor, lengths: Any, batch_first: bool, side: Side) -> Ragged:
-    flat = lengths._flat() if isinstance(lengths, Ragged) else Flat(lengths)
-    padded = batch_major(padded, flat.depth + 1, batch_first)
-    if lengths is None:
-        offsets = torch.arange(padded.shape[0] + 1, device="cpu") * padded.shape[1]
-        return unchecked(padded.flatten(0, 1), offsets)
-    levels = []
-    for counts in (*map(traced.lengths_of, flat.levels), traced.read(flat.tokens, "lengths")):
-        padded, offsets = traced.unpad(padded, counts, side)
-        levels.append(offsets)
-    return _ragged(Flat(padded, tuple(levels)))
 
 
 def _checked_length(values: object) -> int:

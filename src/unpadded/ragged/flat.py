@@ -80,11 +80,10 @@ class Flat:
     def spread(self, per_item: Tensor, axis: int) -> Tensor:
         """For each token, the row of the item of `axis` that holds it."""
         if not is_graphing():
-            return per_item.index_select(0, torch.from_numpy(self.owners(axis)).to(per_item.device))
+            return take_rows(per_item, self.owners(axis))
         for below in range(axis, self.depth):
-            per_item = traced.take(
-                per_item, traced.owners_of(self.levels[below], self.count(below + 1))
-            )
+            owners = traced.owners_of(self.levels[below], self.count(below + 1))
+            per_item = take_rows(per_item, owners)
         return per_item
 
     def axis(self, dim: int, *, inserting: bool = False) -> int:

@@ -5,7 +5,7 @@ tokens alone, so padding is never read and takes no gradient.
 """
 
 from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from unpadded.errors import SequenceError
 from unpadded.ragged import traced
+from unpadded.ragged.flat import Flat, as_flat
 from unpadded.ragged.offsets import IndexArray
 from unpadded.ragged.rows import indexable
 
@@ -66,6 +67,19 @@ def unpad(padded: Tensor, levels: list[IndexArray], batch_first: bool, side: Sid
     for offsets, steps in zip(levels, sizes[1:], strict=True):
         check_longest(np.diff(offsets), steps)
     return padded[tuple(_coordinates(levels, sizes, side, padded.device))]
+
+
+def unpad_in_graph(padded: Tensor, lengths: Any, batch_first: bool, side: Side) -> Flat:
+    """For several levels, `lengths` is a `Flat`."""
+    counts = as_flat(lengths)
+    padded = batch_major(padded, counts.depth + 1, batch_first)
+    if lengths is None:
+        return Flat(padded.flatten(0, 1), (traced.equal_offsets(*padded.shape[:2]),))
+    levels = []
+    for each in (*map(traced.lengths_of, counts.levels), traced.read(counts.tokens, "lengths")):
+        padded, offsets = traced.unpad(padded, each, side)
+        levels.append(offsets)
+    return Flat(padded, tuple(levels))
 
 
 def batch_major(padded: Tensor, depth: int, batch_first: bool) -> Tensor:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from unpadded._torch import Function, assert_in_graph, assume
 from unpadded.ragged.offsets import check_integers, read_integers
+from unpadded.ragged.rows import take_rows
 
 
 def read(given: Any, name: str) -> Tensor:
@@ -28,6 +29,10 @@ def read(given: Any, name: str) -> Tensor:
 
 def offsets_of(lengths: Tensor) -> Tensor:
     return F.pad(lengths.cumsum(0), (1, 0))
+
+
+def equal_offsets(sequences: int, steps: int) -> Tensor:
+    return torch.arange(sequences + 1, device="cpu") * steps
 
 
 def lengths_of(offsets: Tensor) -> Tensor:
@@ -73,13 +78,9 @@ def spans(starts: Tensor, lengths: Tensor, stride: int = 1, total: int | None = 
     return origins + stride * torch.arange(total, device="cpu")
 
 
-def take(tensor: Tensor, rows: Tensor) -> Tensor:
-    return tensor.index_select(0, rows.to(tensor.device))
-
-
 def unmask(padded: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     """The tokens of `[batch, steps, ...]` at which `mask` is true, and their offsets."""
-    tokens = take(padded.flatten(0, 1), mask.flatten().nonzero()[:, 0])
+    tokens = take_rows(padded.flatten(0, 1), mask.flatten().nonzero()[:, 0])
     return tokens, offsets_of(mask.sum(1).cpu())
 
 
@@ -91,7 +92,7 @@ def unpad(padded: Tensor, lengths: Tensor, side: str) -> tuple[Tensor, Tensor]:
         (fitted == lengths).all(), "A length is negative, or more than the padded steps."
     )
     starts = torch.arange(batch, device="cpu") * steps + (0 if side == "right" else steps - fitted)
-    return take(padded.flatten(0, 1), spans(starts, fitted)), offsets_of(fitted)
+    return take_rows(padded.flatten(0, 1), spans(starts, fitted)), offsets_of(fitted)
 
 
 def pad(tokens: Tensor, offsets: Tensor, value: Any, steps: int | None, side: str) -> Tensor:
@@ -105,7 +106,7 @@ def pad(tokens: Tensor, offsets: Tensor, value: Any, steps: int | None, side: st
     rows = (starts if side == "right" else stops - steps) + torch.arange(steps, device="cpu")
     rows = rows.where((rows >= starts) & (rows < stops), tokens.shape[0])
     filled = torch.cat([tokens, tokens.new_full((1, *tokens.shape[1:]), value)])
-    return take(filled, rows.flatten()).view(*rows.shape, *tokens.shape[1:])
+    return take_rows(filled, rows.flatten()).view(*rows.shape, *tokens.shape[1:])
 
 
 class _SumOfRuns(Function):
@@ -119,7 +120,7 @@ class _SumOfRuns(Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return take(grad, *ctx.saved_tensors), None, None
+        return take_rows(grad, *ctx.saved_tensors), None, None
 
 
 class TracedSteps:
@@ -130,10 +131,10 @@ class TracedSteps:
     def __init__(self, offsets: Tensor, total: int, device: torch.device) -> None:
         owners, self._starts = owners_of(offsets, total), offsets[:-1].to(device)
         self.owners, self.lengths = owners.to(device), lengths_of(offsets).to(device)
-        self.numbers = (torch.arange(total, device="cpu") - take(offsets, owners)).to(device)
+        self.numbers = (torch.arange(total, device="cpu") - take_rows(offsets, owners)).to(device)
 
     def spread(self, per_row: Tensor) -> Tensor:
-        return take(per_row.expand(self.lengths.shape[0], *per_row.shape[1:]), self.owners)
+        return take_rows(per_row.expand(self.lengths.shape[0], *per_row.shape[1:]), self.owners)
 
     def pool(self, op: str, per_position: Tensor) -> Tensor:
         x, shape = per_position, (self.lengths.shape[0], *per_position.shape[1:])

@@ -14,13 +14,12 @@ from unpadded.compiler.refusal import Refusal, callers_level
 from unpadded.errors import CompileError, FallbackWarning
 from unpadded.ragged import Ragged, traced
 from unpadded.recurrence.call import Call
+from unpadded.steps.autocast import HALF
 from unpadded.steps.compiled import CompiledStep
 from unpadded.steps.eager import run_eagerly
 from unpadded.steps.flat_step import Step
 from unpadded.steps.frozen import FrozenStep
 from unpadded.steps.graphs import GraphBatch, run_in_graph, trace_step
-
-_HALF = (torch.float16, torch.bfloat16)
 
 
 class GraphCall(Call):
@@ -30,7 +29,7 @@ class GraphCall(Call):
         return leaf.offsets, leaf.values.shape[0]
 
     def _equal_offsets(self, batch: int, steps: int) -> Any:
-        return torch.arange(batch + 1, device="cpu") * steps, batch * steps
+        return traced.equal_offsets(batch, steps), batch * steps
 
     def _new_batch(self, reverse: bool, device: torch.device) -> Any:
         levels: Any = self._levels
@@ -80,7 +79,7 @@ def _unpinned(step: CompiledStep, options: dict[str, Any]) -> tuple[Step, dict[s
 
 def _widened(trees: Any) -> Any:
     leaves, tree = flatten(trees)
-    return tree.build([leaf.float() if leaf.dtype in _HALF else leaf for leaf in leaves])
+    return tree.build([leaf.float() if leaf.dtype in HALF else leaf for leaf in leaves])
 
 
 def _examples(

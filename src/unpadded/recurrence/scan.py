@@ -138,7 +138,7 @@ def _scan_by_form(
         return result
     call, loop = Call(frozen, xs, init, static, reverse, -1), frozen.runner.loop
     results = _run_frozen(frozen.runner, call, call.leaves, "auto")
-    if key and frozen.runner.has_plain_frames and loop.runs_alone(call.batch):
+    if key and frozen.runner.program.has_plain_frames and loop.runs_alone(call.batch):
         frozen.remember(key, loop, call.batch, call.step.trees, call.leaves, call.dense_shape)
     return call.result(*results)
 

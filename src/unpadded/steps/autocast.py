@@ -14,7 +14,7 @@ from unpadded.compiler.record import Arguments
 from unpadded.steps.cache import guard_and_values
 from unpadded.steps.flat_step import FlatStep
 
-_HALF = {torch.float16, torch.bfloat16}
+HALF = {torch.float16, torch.bfloat16}
 
 
 @contextmanager
@@ -24,10 +24,10 @@ def in_full_precision(step: FlatStep, leaves: Arguments[Any]) -> Iterator[Argume
     The arguments that autocast has made half are widened, unless the step's weights are half too.
     """
     device = leaves.xs[0].device
-    if is_autocasting(device) and any(leaf.dtype in _HALF for leaf in leaves.leaves):
+    if is_autocasting(device) and any(leaf.dtype in HALF for leaf in leaves.leaves):
         weights = {t.dtype for t in guard_and_values(step.function)[1] if t.is_floating_point()}
-        if not weights or not weights <= _HALF:
-            parts = ([x.float() if x.dtype in _HALF else x for x in part] for part in leaves)
+        if not weights or not weights <= HALF:
+            parts = ([x.float() if x.dtype in HALF else x for x in part] for part in leaves)
             leaves = Arguments(*parts)
     with without_autocast(device):
         yield leaves

@@ -73,7 +73,7 @@ class FrozenStep(Sealed):
 
         :meta private:
         """
-        if self.runner.has_plain_frames and 0 < batch.tokens <= MAX_TOKENS:
+        if self.runner.program.has_plain_frames and 0 < batch.tokens <= MAX_TOKENS:
             with lock:
                 store(self.forms, key, Form(self.runner, loop, batch, *call), MAX_FORMS)
 

@@ -37,7 +37,6 @@ class FrozenRunner:
         self.result_types = [*self.interface.arguments.states, *self.interface.ys]
         self.result_types += [LeafType(torch.bool, ())] * program.has_error_flag
         self.loop = self.packed(program.loop)
-        self.has_plain_frames = program.has_plain_frames
 
     def packed(self, loop: Loop, is_single_step: bool = False) -> Any:
         with compiling():
@@ -46,7 +45,7 @@ class FrozenRunner:
     @cached
     def frame_loop(self) -> Any:
         """With one token a sequence, nothing is gained by working on a static ahead of the loop."""
-        if not self.has_plain_frames:
+        if not self.program.has_plain_frames:
             return self.loop
         loop = self.program.loop
         given = [node for node in loop.inputs if node.rate is Rate.SEQUENCE]

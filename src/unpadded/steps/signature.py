@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,20 +16,24 @@ from unpadded.ragged import Ragged, checked_offsets
 from unpadded.steps.eager import first_rows
 from unpadded.steps.flat_step import FlatStep, made_up_row
 
+outer_level = partial(Circumstance, "is given whole sequences, since an outer level is scanned")
+ragged_state = partial(Refusal, "has a Ragged in its state", "Use a dense state")
+nested_static = partial(Refusal, "has a static input of several ragged levels", "Flatten it to one")
+
 
 def signature_of(step: FlatStep, batch: Batch, leaves: Arguments[Any]) -> Hashable | Refusal:
     parts = [step.trees, batch.device, torch.is_grad_enabled(), torch.get_default_dtype()]
     for x in leaves.xs:
         if isinstance(x, Ragged):
-            return Circumstance("is given whole sequences, since an outer level is scanned")
+            return outer_level()
         parts += type(x), x.shape[1:], x.dtype, x.requires_grad
     for state in leaves.states:
         if isinstance(state, Ragged):
-            return Refusal("has a Ragged in its state", "Use a dense state")
+            return ragged_state()
         parts += type(state), state.shape[1:], state.dtype
     if leaves.statics:
         if any(isinstance(static, Ragged) and static.depth > 1 for static in leaves.statics):
-            return Refusal("has a static input of several ragged levels", "Flatten it to one")
+            return nested_static()
         parts += _ragged_axes(leaves.statics)
         for static in tokens_of(leaves.statics):
             parts += type(static), static.shape[1:], static.dtype, static.requires_grad

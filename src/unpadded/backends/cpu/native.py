@@ -75,7 +75,7 @@ class NativeLoop:
         saved: Sequence[Tensor],
     ) -> tuple[list[Tensor], list[Tensor]]:
         line, written = self.tensors.line_up(batch, inputs, shapes)
-        size, stored, parts = batch.tokens * self._saved_bytes + SLACK, [], 0
+        size, stored, parts = self.saved_bytes(batch.tokens) - _PARTS_BYTES, [], 0
         if saved:
             saved, parts = _unpack(saved[0], size, batch)
         split = self.split(batch, parts)

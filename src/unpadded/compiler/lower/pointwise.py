@@ -113,7 +113,7 @@ def _div(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
         return NotImplemented
     if rounding_mode == "trunc":
         return (a / b).trunc()
-    a = a if isinstance(a, Tensor) else torch.full_like(b, a, dtype=torch.result_type(a, b))
+    a = _like(a, b)
     rest = torch.fmod(a, b)
     is_too_high = (rest != 0) & ((rest < 0) != (b < 0))
     if not is_float:

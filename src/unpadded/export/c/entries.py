@@ -18,6 +18,7 @@ from unpadded.backends.cpu.codegen import (
 from unpadded.backends.cpu.kernel.frame import Status
 from unpadded.backends.cpu.runtime.gemm import emit_gemm
 from unpadded.backends.cpu.runtime.schedule import emit_schedule, emit_schedule_rows
+from unpadded.backends.cpu.search.selection import random_bits
 from unpadded.backends.cpu.target import Target
 from unpadded.compiler.ir import Node, Rate
 from unpadded.compiler.record import Derived
@@ -227,9 +228,8 @@ def _is_too_large(sizes: Sizes) -> Value:
 
 def _derive(f: Function, what: Derived, buffer: Value, sizes: Sizes, given: _Given) -> None:
     if what.kind == "seeds":
-        first = _mixed(given.seed)
         with f.loop(sizes.tokens) as token:
-            buffer[token] = _mixed(first + token)
+            buffer[token] = random_bits(given.seed, token)
         return
     offsets = given.axes[what.ragged_axis]
     with f.loop(sizes.sequences) as at:
@@ -238,13 +238,6 @@ def _derive(f: Function, what: Derived, buffer: Value, sizes: Sizes, given: _Giv
         else:
             with f.loop(offsets[at + 1], start=offsets[at]) as position:
                 buffer[position] = position - offsets[at]
-
-
-def _mixed(word: Value) -> Value:
-    """The finalizer of MurmurHash3, in 64 bits."""
-    for factor in (0xFF51AFD7ED558CCD, 0xC4CEB9FE1A85EC53):
-        word = (word ^ word.binary("lshr", 33)) * (factor - 2**64)
-    return word ^ word.binary("lshr", 33)
 
 
 def _check_run(

@@ -16,6 +16,7 @@ from unpadded.ragged import traced
 from unpadded.ragged.any_length import AnyLength
 from unpadded.ragged.flat import Flat, check_same_lengths
 from unpadded.ragged.ops import unknown_lengths
+from unpadded.ragged.rows import take_rows
 
 _IS_EMPTY = (
     "A sequence is empty, so it has no such step or extreme. Pass default=, where it is taken."
@@ -98,7 +99,7 @@ def pick_step(flat: Flat, step: int, default: float | Tensor | None = None) -> F
     starts, stops, tokens = flat.levels[-1][:-1], flat.levels[-1][1:], flat.tokens
     rows = (starts if step >= 0 else stops) + step
     exists = (rows >= starts) & (rows < stops)
-    found = traced.take(_with_spare_row(tokens), rows.where(exists, tokens.shape[0]))
+    found = take_rows(_with_spare_row(tokens), rows.where(exists, tokens.shape[0]))
     if default is None:
         assert_in_graph(exists.all(), _IS_EMPTY)
     else:
@@ -117,7 +118,7 @@ def slice_steps(flat: Flat, start: int | None, stop: int | None, stride: int) ->
     first, last = bound(start or 0), lengths if stop is None else bound(stop)
     kept = (last - first + stride - 1).clamp(min=0) // stride
     rows = traced.spans(flat.levels[-1][:-1] + first, kept, stride)
-    return Flat(traced.take(flat.tokens, rows), (*flat.levels[:-1], traced.offsets_of(kept)))
+    return Flat(take_rows(flat.tokens, rows), (*flat.levels[:-1], traced.offsets_of(kept)))
 
 
 def _flip(input: Flat, *given: Any, dims: Any = ()) -> Any:
@@ -125,7 +126,7 @@ def _flip(input: Flat, *given: Any, dims: Any = ()) -> Any:
         return NotImplemented
     offsets, total = input.levels[-1], input.tokens.shape[0]
     rows = traced.spans(offsets[1:] - 1, traced.lengths_of(offsets), -1, total)
-    return input.with_tokens(traced.take(input.tokens, rows))
+    return input.with_tokens(take_rows(input.tokens, rows))
 
 
 _RULES: dict[str, Any] = {

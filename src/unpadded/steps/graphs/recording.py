@@ -31,7 +31,14 @@ from unpadded.steps.executable import Binding, Executable, compile_executable
 from unpadded.steps.flat_step import FlatStep, single_tokens
 from unpadded.steps.graphs.made_up import made_up, made_up_rows
 from unpadded.steps.reach import ALL_ITEMS, PrivateCopy, walk
-from unpadded.steps.signature import sample_of, signature_of, tokens_of
+from unpadded.steps.signature import (
+    nested_static,
+    outer_level,
+    ragged_state,
+    sample_of,
+    signature_of,
+    tokens_of,
+)
 
 T = TypeVar("T")
 
@@ -107,11 +114,11 @@ def _hand_back(result: Any) -> None:
 
 def _check_leaves(leaves: Arguments[Any]) -> None:
     if any(isinstance(x, Ragged) for x in leaves.xs):
-        raise Refusal("is given whole sequences, since an outer level is scanned")
+        raise outer_level()
     if any(isinstance(state, Ragged) for state in leaves.states):
-        raise Refusal("has a Ragged in its state", "Use a dense state")
+        raise ragged_state()
     if any(isinstance(static, Ragged) and static.depth > 1 for static in leaves.statics):
-        raise Refusal("has a static input of several ragged levels", "Flatten it to one")
+        raise nested_static()
 
 
 def record(step: FlatStep, leaves: Arguments[Any], has_gradients: bool) -> Recorded:
