@@ -28,8 +28,8 @@ def schedule(lengths, parts, group, reverse=False):
     )
     tables = memory[BORDER:-BORDER]
     addresses = [array.ctypes.data for array in (tables, offsets)]
-    sizes = (len(lengths), tokens, parts, group, reverse)
-    c_function(runtime.scheduler(), "schedule", 7)(*addresses, *sizes)
+    sizes = (len(lengths), tokens, parts, group, 1, reverse)
+    c_function(runtime.scheduler(), "schedule", 8)(*addresses, *sizes)
     assert {*memory[:BORDER], *memory[-BORDER:]} == {UNTOUCHED}
 
     at = Tables.at(0, parts, tokens)

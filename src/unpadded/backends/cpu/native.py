@@ -17,11 +17,11 @@ from unpadded.backends.cpu.codegen import TYPES
 from unpadded.backends.cpu.jit import Library
 from unpadded.backends.cpu.kernel import emit_kernel
 from unpadded.backends.cpu.kernel.frame import SLACK, Header, Status, Workspace
-from unpadded.backends.cpu.plan import KernelPlan
+from unpadded.backends.cpu.plan import SEGMENT_ROWS, KernelPlan
 from unpadded.backends.cpu.target import host
 from unpadded.backends.cpu.tensors import Tensors, in_plain_memory
 from unpadded.backends.cpu.threads import Split, Splitter
-from unpadded.compiler.ir import Node
+from unpadded.compiler.ir import Node, users
 from unpadded.compiler.ir.evaluate import division_error, index_error
 from unpadded.compiler.refusal import Refusal
 from unpadded.compiler.stage import Loop, Phase
@@ -32,11 +32,17 @@ _WORK_BETWEEN_PAUSES = 10**9
 LEAST_TOKEN_COST = 1000
 KERNEL = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _KERNELS_OWN_FIELDS, _PAUSED = (0,) * Header.SEQUENCES, int(Status.PAUSED)
-_Parts = ctypes.c_int64  # their number, which follows the saved bytes
-_PARTS_BYTES = ctypes.sizeof(_Parts)
+_Order = ctypes.c_int32 * 2  # follows the saved bytes: the parts and lanes that they are ordered by
+_ORDER_BYTES = ctypes.sizeof(_Order)
+_SPOILED = (
+    "What the scan saved for its backward pass has come back changed. A hook on saved "
+    "tensors must return bytes as they were, and a recomputation must run the same step."
+)
 
 
 class NativeLoop:
+    lanes = 1  # the sequences that a row stands for
+
     def __init__(self, loop: Loop, is_single_step: bool = False) -> None:
         self._plan = plan = self._planned(loop, is_single_step)
         self.loop = loop = plan.loop
@@ -44,8 +50,10 @@ class NativeLoop:
         self.address = self._compile(plan)
         self._run = KERNEL(self.address)
         self._workspace, self.split = Workspace(plan, host()), Splitter(plan)
-        self._saved_bytes = plan.memory.row_bytes.get(("saved", "slot"), 0)
-        self._tile_rows, self._stores = plan.tile_rows, bool(loop.stored)
+        self._token_bytes = plan.memory.row_bytes["saved", "slot"]
+        self._checkpoint_bytes = plan.memory.row_bytes["checkpoints", "none"]
+        self._tile_rows = plan.tile_rows
+        self._stores = not loop.is_backward and bool(loop.saved or plan.replayed)
         self.tensors = Tensors(plan)
 
     def _planned(self, loop: Loop, is_single_step: bool) -> KernelPlan:
@@ -55,14 +63,16 @@ class NativeLoop:
     def _compile(self, plan: KernelPlan) -> int:
         with refusing_without_llvm():
             imports = runtime.torch_symbols() | runtime.scheduler().addresses
-            for dtype in {s.node.args[0].dtype for s in plan.statements if s.is_product}:
+            operands = {s.node.args[0].dtype for s in plan.statements if s.is_product}
+            for dtype in operands | {weight.source.dtype for weight in plan.weights}:
                 imports |= runtime.products(TYPES[dtype]).addresses
             self._library = Library(emit_kernel(plan, host()), ["run"], imports)
         return self._library.addresses["run"]
 
-    def saved_bytes(self, tokens: int) -> int:
+    def saved_bytes(self, tokens: int, sequences: int = 0) -> int:
         """The size of the tensor that a call saves."""
-        return tokens * self._saved_bytes + SLACK + _PARTS_BYTES
+        checkpoints = (tokens // SEGMENT_ROWS + sequences) * self._checkpoint_bytes
+        return tokens * self._token_bytes + checkpoints + SLACK + _ORDER_BYTES
 
     def source(self) -> str:
         return emit_kernel(self._plan, host())
@@ -73,15 +83,21 @@ class NativeLoop:
         inputs: Sequence[Tensor],
         shapes: Sequence[Sequence[int]],
         saved: Sequence[Tensor],
+        nbytes: int = 0,
     ) -> tuple[list[Tensor], list[Tensor]]:
+        """`nbytes` is the size to give what is saved, if that is more than it needs."""
         line, written = self.tensors.line_up(batch, inputs, shapes)
-        size, stored, parts = self.saved_bytes(batch.tokens) - _PARTS_BYTES, [], 0
+        nbytes, stored, parts = nbytes or self.saved_bytes(batch.tokens, batch.sequences), [], 0
         if saved:
-            saved, parts = _unpack(saved[0], size, batch)
+            saved = [in_plain_memory(saved[0])]
+            parts, lanes = order_of(saved[0], nbytes)
+            if lanes != self.lanes or not 1 <= parts <= batch.sequences:
+                raise RuntimeError(_SPOILED)
         split = self.split(batch, parts)
         if self._stores:
-            saved = stored = [buffers.lend(size + _PARTS_BYTES)]
-            _Parts.from_address(stored[0].data_ptr() + size).value = split[0]
+            saved = stored = [buffers.lend(nbytes)]
+            order = _Order.from_address(stored[0].data_ptr() + nbytes - _ORDER_BYTES)
+            order[:] = [split[0], self.lanes]
         addresses = list(map(Tensor.data_ptr, line))
         frame, workspace = self.frame(batch, split, addresses, saved[0].data_ptr() if saved else 0)
         self._launch(frame)
@@ -99,7 +115,8 @@ class NativeLoop:
         tiles, (parts, team) = self.tokens_between_pauses(batch) // self._tile_rows + 1, split
 
         sizes = batch.sequences, batch.tokens, longest_axis, parts
-        workspace = buffers.take(self._workspace.nbytes(*sizes))
+        threads = max(split) if self._plan.slices > 1 else parts
+        workspace = buffers.take(self._workspace.nbytes(*sizes[:3], threads))
         header = *sizes, team, tiles, batch.reverse, saved, workspace.address, 0, 0
         frame = array("q", [*_KERNELS_OWN_FIELDS, *header, *addresses])
         frame.frombytes(batch.offsets.tobytes())
@@ -116,8 +133,9 @@ class NativeLoop:
 
 
 def check_dtypes(loop: Loop) -> None:
-    for node in loop.nodes:
-        if node.dtype not in TYPES or node.dtype is torch.bfloat16:
+    for node, readers in users(loop.nodes).items():
+        is_operand = node.is_map("cast") and readers and all(n.is_widening for n in readers)
+        if node.dtype not in TYPES or (node.dtype is torch.bfloat16 and not is_operand):
             action = f"computes in {node.dtype}, which the native loop does not support"
             raise Refusal(action, "Use float32 or float64")
 
@@ -135,17 +153,9 @@ def fault_of(frame: array[int], status: int) -> Exception:
     return index_error(*fault) if status == Status.BAD_INDEX else division_error()
 
 
-def _unpack(saved: Tensor, size: int, batch: Batch) -> tuple[list[Tensor], int]:
-    """The saved bytes, and the number of parts that they are ordered by.
-
-    They may have been through a hook, or be from a second forward pass on other threads.
-    """
-    if saved.dtype is torch.uint8 and saved.numel() == size + _PARTS_BYTES:
-        saved = in_plain_memory(saved)
-        parts = _Parts.from_address(saved.data_ptr() + size).value
-        if 1 <= parts <= batch.sequences:
-            return [saved], parts
-    raise RuntimeError(
-        "What the scan saved for its backward pass has come back changed. A hook on saved "
-        "tensors must return bytes as they were, and a recomputation must run the same step."
-    )
+def order_of(saved: Tensor, nbytes: int) -> Sequence[int]:
+    """The bytes may have been through a hook, or be from a second forward pass on other threads."""
+    if saved.dtype is not torch.uint8 or saved.numel() != nbytes:
+        raise RuntimeError(_SPOILED)
+    order: list[int] = _Order.from_address(saved.data_ptr() + nbytes - _ORDER_BYTES)[:]
+    return order

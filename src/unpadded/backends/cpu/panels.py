@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from unpadded.backends.cpu.plan.memory import round_up
-from unpadded.backends.cpu.plan.normalize import is_for_gemm
+from unpadded.backends.cpu.plan.normalize import is_for_gemm, padded
 from unpadded.backends.cpu.runtime.gemm import panel_width
 from unpadded.backends.cpu.runtime.multiply_add import multiplies_unsigned_bytes
 from unpadded.backends.cpu.target import Target
@@ -31,8 +31,8 @@ def _on_panels(product: Node, target: Target) -> Node:
     width = panel_width(target, product.dtype.itemsize)
     terms = product.dtype.itemsize // right.dtype.itemsize  # in a word
     depth, columns = round_up(k, terms), round_up(n, width)
-    left = _padded(left, groups * m, depth)
-    right = _padded(_padded(right, groups * k, columns), groups, depth * columns)
+    left = padded(left, groups * m, depth)
+    right = padded(padded(right, groups * k, columns), groups, depth * columns)
 
     shape = (groups, depth // terms, terms, columns // width, width)
     panels = build.apply("copy", _permuted(right, shape, (0, 3, 1, 4, 2)))
@@ -47,10 +47,6 @@ def _on_panels(product: Node, target: Target) -> Node:
         excess = build.view(excess, Layout.of([groups, m, n], [columns, 0, 1]))
         return build.apply("sub", result, excess)
     return build.columns(multiply(left, dtype=product.dtype), groups * m, 0, n)
-
-
-def _padded(matrix: Node, rows: int, width: int) -> Node:
-    return build.concat([matrix, build.constant(0, rows * width - matrix.size, matrix.dtype)], rows)
 
 
 def _permuted(node: Node, shape: tuple[int, ...], axes: tuple[int, ...]) -> Node:

@@ -52,15 +52,19 @@ class Tensors:
         self.prologue = Invariants(loop, rest[len(totals) :]) if rest[len(totals) :] else None
         self._epilogue = None if totals == loop.sums else Invariants(loop, loop.sums)
 
-    def read(self, batch: Batch, inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], list[Tensor]]:
-        """The inputs in plain memory, and the values that are derived from them."""
+    def checked(self, batch: Batch, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The inputs in plain memory."""
         counts = batch.counts
         sizes = [(dtype, counts[count] * nbytes) for dtype, count, nbytes in self._reads]
         if list(map(_size, inputs)) != sizes:
             pairs = zip(self._names, inputs, sizes, strict=True)
             name = next(name for name, tensor, size in pairs if _size(tensor) != size)
             raise RuntimeError(f"{name} has changed its shape or dtype since the scan began.")
-        inputs = inputs if _are_plain(inputs) else [*map(in_plain_memory, inputs)]
+        return inputs if _are_plain(inputs) else [*map(in_plain_memory, inputs)]
+
+    def read(self, batch: Batch, inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], list[Tensor]]:
+        """The checked inputs, and the values that are derived from them."""
+        inputs = self.checked(batch, inputs)
         if not self.prologue:
             return inputs, []
         return inputs, [*map(Tensor.contiguous, self.prologue(batch, inputs, {}))]

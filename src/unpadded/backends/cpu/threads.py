@@ -7,8 +7,7 @@ from typing import TypeAlias
 import torch
 
 from unpadded.backends.batch import Batch
-from unpadded.backends.cpu.plan import KernelPlan
-from unpadded.compiler.stage import Phase
+from unpadded.backends.cpu.plan import KernelPlan, cost_of
 
 # Times are in multiply-adds.
 _WAKING_A_THREAD = 100_000
@@ -17,7 +16,7 @@ _CACHED_BYTES = 2**19  # weights up to this size stay in a core's own cache
 
 
 # The number of parts, each with a thread and sequences of its own, or else the size of the team
-# that shares the products of the one part.
+# that shares the products and the slices of the one part.
 Split: TypeAlias = tuple[int, int]
 
 ALONE = (1, 1)
@@ -28,9 +27,10 @@ class Splitter:
         self._token = plan.cost()
         self._positions = {axis: plan.cost(axis) for axis in plan.loop.ragged_axes}
         products = [s for s in plan.statements if s.is_product and not s.domain]
-        self._products = sum(s.node.size * s.node.contraction.k for s in products)
+        sliced = [s for s in plan.statements if s.phase.is_stepped and plan.slices > 1]
+        self._shared = sum(map(cost_of, products + sliced))
         self._is_single_step = is_single = plan.is_single_step
-        looped = [s.node.args[1] for s in products if is_single or s.phase is Phase.LOOP]
+        looped = [s.node.args[1] for s in products if is_single or s.phase.is_stepped]
         # Every step reads these weights, which takes as long as a few rows of arithmetic.
         streamed = sum(weight.nbytes for weight in looped)
         self._step = streamed // (4 if streamed <= _CACHED_BYTES else 2)
@@ -52,12 +52,12 @@ class Splitter:
             return ALONE
         rows = batch.tokens if self._is_single_step else batch.sequences
         if parts == 1 or rows == 1:
-            return (1, threads) if self._products else ALONE
+            return (1, threads) if self._shared else ALONE
         parts = min(threads, rows, work // _WAKING_A_THREAD)
         steps = 1 if self._is_single_step else int((batch.offsets[1:] - batch.offsets[:-1]).max())
         by_rows = max(work / parts, steps * token) + steps * self._step
-        shared = batch.tokens * self._products + steps * self._step
-        serial = work - batch.tokens * self._products + steps * self._forks * _HANDING_OVER
+        shared = batch.tokens * self._shared + steps * self._step
+        serial = work - batch.tokens * self._shared + steps * self._forks * _HANDING_OVER
         # Operands and results cross between the cores' caches at every product.
         by_columns = 1.15 * shared / threads + serial
         return (1, threads) if by_columns < by_rows else (parts, 1)

@@ -163,6 +163,28 @@ def scatter(op: str, values: Node, index: Node, n: int, inner: int) -> Node:
     )
 
 
+def overwrite(base: Node, values: Node, index: Node, inner: int) -> Node:
+    """`base` with its rows `index` set to `values`. The last write to a row wins."""
+    if values.size == 0:
+        return base
+    n, rows = base.size // inner, torch.arange((base.size + values.size) // inner)
+    origins = apply("maximum", literal(rows[:n]), scatter("amax", literal(rows[n:]), index, n, 1))
+    return gather(concat([base, values]), origins, inner)
+
+
+def as_overwrite(node: Node) -> tuple[Node, Node, Node, int] | None:
+    """The arguments that `overwrite` made this node from, if it did."""
+    if node.kind != "gather" or node.args[0].kind != "concat":
+        return None
+    (base, *parts), origins = node.args[0].args, node.args[1].args[0]
+    if not (origins.is_map("maximum") and origins.args[1].kind == "scatter"):
+        return None
+    values, index = concat(parts), origins.args[1].args[1]
+    found = base, values, index, node.inner
+    fits = (base.size, values.size) == (node.size, index.size * node.inner)
+    return found if fits and overwrite(*found) is node else None
+
+
 def opaque(function: Opaque, args: Sequence[Node], size: int, dtype: torch.dtype) -> Node:
     return intern("opaque", tuple(args), function, size, dtype)
 

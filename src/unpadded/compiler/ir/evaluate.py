@@ -80,7 +80,7 @@ def sum_over_rows(node: Node, *args: Tensor) -> Tensor:
         blocks = zip(*(flat(arg, rows).split(block) for arg in args), strict=True)
         return reduce(Tensor.add_, (sum_over_rows(node, *each) for each in blocks))
     if node.kind == "contract":
-        groups, m, k, n = node.contraction
+        (groups, m, k, n), args = node.contraction, tuple(arg.to(node.dtype) for arg in args)
         left = _shaped(args[0], rows, groups, m, k).permute(1, 2, 0, 3).flatten(2)
         right = _shaped(args[1], rows, groups, k, n).transpose(0, 1).flatten(1, 2)
         return torch.bmm(left, right).view(1, node.size)

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
 from unpadded._cached import cached
 from unpadded.compiler.ir import Node, Rate, ancestors, build, users
 
 _SLACK = 4  # how much wider than the widest value one may be, and still be kept for many tokens
+DWARFS = 4  # how many times as large as the values around it a large state is
+_LARGE_BYTES = 2**12
 
 
 class Phase(IntEnum):
@@ -30,6 +32,9 @@ class Loop:
 
     `saved` passes from a forward loop to its backward loop, in whatever layout suits the backend.
     There it is a list of further inputs, and the tokens are visited in the opposite order.
+
+    Those of `saved` that are keys of `replayable` are large states, each with its next value. A
+    backend may keep them for only some tokens, and work the others out again.
     """
 
     inputs: Sequence[Node]
@@ -39,6 +44,7 @@ class Loop:
     sums: Sequence[Node]
     saved: Sequence[Node]
     is_backward: bool
+    replayable: Mapping[Node, Node] = field(default_factory=dict)
 
     @property
     def stored(self) -> Sequence[Node]:
@@ -67,31 +73,34 @@ class Loop:
 
     def rewritten(self, rewrite: Callable[[list[Node]], Sequence[Node]]) -> Loop:
         """The loop that computes `rewrite(results)` in place of its results."""
-        results = iter(rewrite([*self.next_states, *self.emitted, *self.sums, *self.stored]))
-        next_states, emitted, sums = (
-            [next(results) for _ in part] for part in (self.next_states, self.emitted, self.sums)
-        )
+        parts = self.next_states, self.emitted, self.sums, self.replayable.values(), self.stored
+        results = iter(rewrite([node for part in parts for node in part]))
+        next_states, emitted, sums, replays, stored = ([next(results) for _ in p] for p in parts)
         return replace(
             self,
             next_states=[build.for_each_token(node) for node in next_states],
             emitted=[build.for_each_token(node) for node in emitted],
             sums=sums,
-            saved=self.saved if self.is_backward else list(results),
+            saved=self.saved if self.is_backward else stored,
+            replayable=dict(zip(self.replayable, replays, strict=True)),
         )
 
-    def phases(self, is_worth_moving: Callable[[Node], bool]) -> dict[Node, Phase]:
+    def phases(
+        self, is_worth_moving: Callable[[Node], bool], most: int = 0, staying: Iterable[Node] = ()
+    ) -> dict[Node, Phase]:
         """Moves the chosen nodes out of the loop where it can, along with whatever must follow.
 
         What does not depend on the state can be hoisted, and what the next state does not depend
-        on can be sunk. What is wider than the loop's other values stays, or it would fill memory.
+        on can be sunk, unless it is among `staying`. What has more than `most` elements stays too,
+        or it would fill memory. By default that is what is far wider than the loop's other values.
         """
-        work, widest = set(self.work), widest_value(self.nodes)
+        work, most = set(self.work), most or _SLACK * widest_value(self.nodes)
         used_by = users(self.nodes)
-        recurrent = set(ancestors(self.next_states))
+        recurrent = set(ancestors([*self.next_states, *staying]))
 
         def is_narrow(node: Node) -> bool:
             touched = (n.base for n in (node, *node.args))
-            return not node.domain and all(n.size <= _SLACK * widest for n in touched if n.varies)
+            return not node.domain and all(n.size <= most for n in touched if n.varies)
 
         hoistable: set[Node] = set()
         for node in self.nodes:
@@ -115,6 +124,30 @@ class Loop:
             return Phase.BEFORE if node in before else Phase.AFTER if node in after else Phase.LOOP
 
         return {node: phase(node) for node in self.work}
+
+
+def large_states(loop: Loop) -> list[Node]:
+    """The states that dwarf all else that a token needs in memory, as a matrix memory does.
+
+    A loop that multiplies a state by a weight has none, since its time goes into that.
+    """
+    if loop.ragged_axes or any(map(_is_serial_product, ancestors(loop.next_states))):
+        return []
+    products = [node for node in loop.nodes if node.varies and _is_with_weight(node)]
+    traffic = [*(n for n in loop.inputs if n.rate is Rate.TOKEN), *loop.emitted, *products]
+    widest = max((n.size for n in [*traffic, *(p.args[0] for p in products)]), default=0)
+    largest = max((state.size for state in loop.states), default=0)
+    found = [state for state in loop.states if state.size > largest // DWARFS]
+    is_large = largest >= DWARFS * widest and sum(n.nbytes for n in found) >= _LARGE_BYTES
+    return found if is_large else []
+
+
+def _is_with_weight(node: Node) -> bool:
+    return node.kind == "contract" and node.contraction.k > 1 and node.args[1].rate <= Rate.WEIGHT
+
+
+def _is_serial_product(node: Node) -> bool:
+    return node.rate is Rate.STEP and _is_with_weight(node)
 
 
 def widest_value(nodes: Iterable[Node]) -> int:

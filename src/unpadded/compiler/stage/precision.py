@@ -11,6 +11,7 @@ from unpadded.compiler.ir import Layout, Node, Rate, build
 from unpadded.compiler.stage.loop import Loop
 
 LEAST_SIDE = 4  # of a weight that is worth narrowing
+_LEAST_SIDE_OF_A_GRADIENT = 16
 MOST_TERMS = 2**17  # of an int8 product whose sum cannot overflow
 _LARGEST_INT8 = 127  # and never -128, so that an operand can be negated
 _LEAST_RANGE = 1e-30  # a row of zeros needs a scale too
@@ -21,7 +22,8 @@ def in_precision(loop: Loop, precision: str) -> Loop:
         if node.kind != "contract" or not node.dtype.is_floating_point or not can_be_narrow(node):
             return node
         left, right = (build.cast(arg, torch.float32) for arg in node.args)
-        return build.cast(narrowed(left, right, *node.contraction), node.dtype)
+        result = narrowed(left, right, *node.contraction)
+        return build.cast(build.total(result, node.rate) if node.is_total else result, node.dtype)
 
     if (narrowed := PRECISIONS[precision]) is build.contract:
         return loop
@@ -29,7 +31,10 @@ def in_precision(loop: Loop, precision: str) -> Loop:
 
 
 def can_be_narrow(product: Node) -> bool:
-    (left, right), (_, _, k, n) = product.args, product.contraction
+    (left, right), (_, m, k, n) = product.args, product.contraction
+    if product.is_total:  # a weight's gradient, where each token adds one outer product
+        is_outer = k == 1 and not product.domain and left.varies and right.varies
+        return is_outer and min(m, n) >= _LEAST_SIDE_OF_A_GRADIENT
     return right.rate is Rate.WEIGHT < left.rate and min(k, n) >= LEAST_SIDE and k <= MOST_TERMS
 
 

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from unpadded.compiler.ir import Node, Rate, ancestors, build
 from unpadded.compiler.record import Trace
 from unpadded.compiler.refusal import Refusal
 from unpadded.compiler.stage.linear import summed, without
-from unpadded.compiler.stage.loop import Loop, widest_value
+from unpadded.compiler.stage.loop import Loop, large_states, widest_value
+from unpadded.compiler.stage.precision import in_precision
 from unpadded.compiler.stage.rewrites import simplify, split_sliced_products
 from unpadded.compiler.stage.saving import choose_saved
 
@@ -31,7 +33,8 @@ class Backward(NamedTuple):
 class Program:
     """A step, staged. Its forward results are the last states, the ys, and any error flag."""
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, precision: str = "float32") -> None:
+        self.precision = precision
         self.states = trace.arguments.states
         ys, sources = len(trace.ys), list(trace.gradients)
         flags = [trace.error_flag] if trace.error_flag else []
@@ -42,14 +45,19 @@ class Program:
         gradients = split_sliced_products(gradients, keep=set(ancestors(outputs)))
         # The backward pass may read a state that no output depends on.
         available = [*outputs, *self.states]
-        saved = choose_saved(available, gradients, widest_value(ancestors(outputs)))
+        forward = Loop(trace.inputs, self.states, outputs[ys:], outputs[:ys] + flags, [], [], False)
+        next_states = dict(zip(self.states, outputs[ys:], strict=True))
+        large = {state: next_states[state] for state in large_states(forward) if sources}
+        widest = widest_value(ancestors(outputs))
+        saved, replayable = choose_saved(available, gradients, widest, large)
         restored = {
             node: build.placeholder(f"saved {at}", node.size, node.dtype, Rate.TOKEN)
             for at, node in enumerate(saved)
         }
-        emitted = [*outputs[:ys], *flags]
-        forward = Loop(trace.inputs, self.states, outputs[ys:], emitted, [], saved, False)
-        self.forward = forward.rewritten(list)
+        forward = replace(forward, saved=saved, replayable=replayable).rewritten(list)
+        self.forward = in_precision(forward, precision)
+        replays = build.substitute(list(replayable.values()), restored)
+        self._replayable = dict(zip(map(restored.__getitem__, replayable), replays, strict=True))
         self.cotangents = [*trace.cotangents[ys:], *trace.cotangents[:ys], *[None] * len(flags)]
         self._gradients = dict(zip(sources, build.substitute(gradients, restored), strict=True))
         _check_opaque_work_leaves_the_loop(self._gradients)
@@ -96,7 +104,8 @@ class Program:
             if not node.varies
         }
 
-        used = set(ancestors([*carried.values(), *emitted.values(), *sums.values()]))
+        parts = carried, emitted, sums, self._replayable
+        used = set(ancestors(node for part in parts for node in part.values()))
         reads = [at for at, node in enumerate(inputs) if node in used]
         cotangents = list(given)
         loop = Loop(
@@ -107,9 +116,12 @@ class Program:
             sums=list(sums.values()),
             saved=self._restored,
             is_backward=True,
+            replayable=self._replayable,
         )
         targets = [inputs.index(node) for node in (*carried, *emitted, *sums)]
-        return Backward(loop.rewritten(list), reads, cotangents, targets)
+        return Backward(
+            in_precision(loop.rewritten(list), self.precision), reads, cotangents, targets
+        )
 
 
 def _check_opaque_work_leaves_the_loop(gradients: dict[Node, Node]) -> None:

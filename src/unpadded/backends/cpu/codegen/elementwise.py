@@ -127,3 +127,21 @@ def fold(combine: Callable[[Value, Value], Value], vector: Value, identity: floa
         upper: Sequence[int] = [min(at, lanes) for at in range(half, 2 * half)]
         vector = combine(vector.shuffle(identity, range(half)), vector.shuffle(identity, upper))
     return combine(vector.lane(0), vector.lane(1)) if lanes == 2 else vector
+
+
+def fold_each(
+    combine: Callable[[Value, Value], Value], vectors: Sequence[Value], identity: float
+) -> Value:
+    """A lane for each vector's `fold`. Four share their shuffles, mostly within four lanes."""
+    lanes = vectors[0].type.lanes
+    if len(vectors) != 4 or lanes < 4 or lanes & (lanes - 1):
+        return vectors[0].body.vector([fold(combine, vector, identity) for vector in vectors])
+    evens = [start + at for start in range(0, lanes, 4) for at in (0, 2, lanes, lanes + 2)]
+    odds = [at + 1 for at in evens]
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [combine(a.shuffle(b, evens), a.shuffle(b, odds)) for a, b in pairs]
+    total = vectors[0]
+    while (half := total.type.lanes // 2) >= 4:
+        total = combine(total.shuffle(0, range(half)), total.shuffle(0, range(half, 2 * half)))
+    return total

@@ -6,16 +6,16 @@
 from __future__ import annotations
 
 from unpadded.backends.cpu.codegen import INT, POINTER, RANGE_BODY, TYPES, Function, Module, Value
-from unpadded.backends.cpu.kernel.frame import Frame, Header, Progress, Status, Workspace
+from unpadded.backends.cpu.kernel.frame import Frame, Header, Progress, Span, Status, Workspace
 from unpadded.backends.cpu.kernel.nests import in_vectors
 from unpadded.backends.cpu.kernel.phases import emit_phase, starts_itself, total_buffer
+from unpadded.backends.cpu.kernel.segments import emit_segments, run_segments
 from unpadded.backends.cpu.kernel.weights import pack_weights
-from unpadded.backends.cpu.plan import STEP_ROWS, KernelPlan
-from unpadded.backends.cpu.plan.statements import Result
+from unpadded.backends.cpu.plan import SEGMENT_ROWS, STEP_ROWS, KernelPlan
+from unpadded.backends.cpu.plan.statements import KernelPhase, Result
 from unpadded.backends.cpu.runtime.team import emit_members, run_team
 from unpadded.backends.cpu.target import Target
 from unpadded.compiler.ir import Node
-from unpadded.compiler.stage import Phase
 
 _SHARE = 2**14  # the elements of a total that one thread adds up at a time
 
@@ -28,7 +28,9 @@ class _Kernel:
     def __init__(self, plan: KernelPlan, target: Target, name: str) -> None:
         self.plan, self.module = plan, Module(target)
         self.workspace = Workspace(plan, target)
-        self.phases = {p: emit_phase(self.module, plan, self.workspace, p) for p in Phase}
+        self.phases = {p: emit_phase(self.module, plan, self.workspace, p) for p in KernelPhase}
+        if plan.is_by_segment:
+            self.segments = emit_segments(self.module, plan, self.workspace, self.phases)
         self._emit_run(name, self._emit_parts(), self._emit_join())
 
     def _frame(self, f: Function) -> Frame:
@@ -74,7 +76,8 @@ class _Kernel:
             rows = (frame.address[Header.OWNERS], frame.tokens, frame.parts, STEP_ROWS)
             frame.f.call("schedule_rows", frame.tables.first_steps, *rows)
             return
-        sizes = (frame.sequences, frame.tokens, frame.parts, STEP_ROWS)
+        shape = (1, SEGMENT_ROWS) if self.plan.is_by_segment else (STEP_ROWS, 1)
+        sizes = (frame.sequences, frame.tokens, frame.parts, *shape)
         reverse = frame.address[Header.REVERSE]
         frame.f.call("schedule", frame.tables.first_steps, frame.offsets(), *sizes, reverse)
 
@@ -129,16 +132,21 @@ class _Kernel:
             reach.value += direction
         first, last = (reach.value, edge) if is_backward else (edge, reach.value)
 
-        def run(phase: Phase, start: Value, stop: Value) -> None:
+        def run(phase: KernelPhase, start: Value, stop: Value) -> None:
             for function in self.phases[phase]:
-                rows = (slots[start], slots[stop], slots[first])
-                f.call(function.name, frame.address, part, *rows, start)
+                span = Span(
+                    part, slots[start], slots[stop], slots[first], start, f.constant(0), part
+                )
+                f.call(function.name, frame.address, *span)
 
-        run(Phase.BEFORE, first, last)
-        with f.loop(last - first) as count:
-            step = last - 1 - count if is_backward else first + count
-            run(Phase.LOOP, step, step + 1)
-        run(Phase.AFTER, first, last)
+        run(KernelPhase.BEFORE, first, last)
+        if self.plan.is_by_segment:
+            run_segments(frame, self.segments, part, first, last)
+        else:
+            with f.loop(last - first) as count:
+                step = last - 1 - count if is_backward else first + count
+                run(KernelPhase.LOOP, step, step + 1)
+        run(KernelPhase.AFTER, first, last)
         for node, place in self.plan.tile_totals.items():
             share = frame.buffer(place, part)
             _add(f, node, total_buffer(frame, node, part), share, node.size)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from enum import IntEnum
 from typing import NamedTuple
 
-from unpadded.backends.cpu.codegen import INT, POINTER, Function, Value
-from unpadded.backends.cpu.plan import STEP_ROWS, KernelPlan, Weight
+from unpadded.backends.cpu.codegen import POINTER, Function, Value
+from unpadded.backends.cpu.plan import SEGMENT_ROWS, STEP_ROWS, KernelPlan, Weight
 from unpadded.backends.cpu.plan.memory import CACHE_LINE, Index, Place, round_up
 from unpadded.backends.cpu.plan.statements import Result
 from unpadded.backends.cpu.runtime.gemm import panel_width
@@ -72,7 +72,8 @@ class Workspace:
             )
         row_bytes = plan.memory.row_bytes
         capacity = plan.tile_rows + STEP_ROWS  # since a tile takes whole steps
-        self.rows: dict[Index, int] = {"none": 1, "step": STEP_ROWS, "tile": capacity}
+        self.rows: dict[Index, int] = {"none": 1, "step": plan.step_rows, "tile": capacity}
+        self.rows["segment"] = SEGMENT_ROWS + 1
         self.starts, self.part_bytes = {}, CACHE_LINE
         for index, rows in self.rows.items():
             self.starts[index] = self.part_bytes
@@ -85,6 +86,7 @@ class Workspace:
         )
 
     def nbytes(self, sequences: Size, tokens: Size, longest_axis: Size, parts: Size) -> Size:
+        """Each member of a team that shares slices counts as a part."""
         part_bytes = longest_axis * self.position_bytes + self.part_bytes + SLACK
         rest = parts * part_bytes + sequences * self.state_bytes + self.weight_bytes
         return Tables.nbytes(parts, tokens, sequences) + rest
@@ -96,12 +98,16 @@ def packed_bytes(weight: Weight, target: Target) -> int:
     return k * round_up(n, panel_width(target, itemsize)) * itemsize
 
 
-class Slots(NamedTuple):
-    """The slots that a phase is run on, and the first slot of their tile."""
+class Span(NamedTuple):
+    """What a function of a phase is run on. The frame's address comes ahead of these arguments."""
 
-    start: Value
+    part: Value
+    start: Value  # the first slot
     stop: Value
-    tile: Value
+    tile: Value  # the first slot of the tile
+    step: Value
+    slice: Value
+    thread: Value  # whose scratch memory holds the slice
 
 
 class Frame:
@@ -112,7 +118,9 @@ class Frame:
         self.sequences, self.tokens, self.parts = (
             address[field] for field in (Header.SEQUENCES, Header.TOKENS, Header.PARTS)
         )
-        self.longest_axis = address[Header.LONGEST_AXIS]
+        self.longest_axis, self._threads = address[Header.LONGEST_AXIS], self.parts
+        if plan.slices > 1:
+            self._threads = self.parts.at_least(address[Header.TEAM_SIZE])
         count = len(plan.memory.tensors) + len(plan.loop.ragged_axes)
         self._arrays = [self._pointer(len(Header) + at) for at in range(count)]
         self._saved, self._packed = self._pointer(Header.SAVED), self._pointer(Header.WORKSPACE)
@@ -139,13 +147,20 @@ class Frame:
     def scratch(self, part: Value) -> Value:
         return self._memory + part * self.workspace.part_bytes
 
+    def checkpoint(self, state: Node, segment: Value) -> Value:
+        """They follow what is saved for the tokens, from the start of a cache line."""
+        memory = self.plan.memory
+        first = (self.tokens * memory.row_bytes["saved", "slot"] + (CACHE_LINE - 1)) & -CACHE_LINE
+        row = segment * memory.row_bytes["checkpoints", "none"]
+        return self._saved + (first + row + memory.checkpoints[state].start)
+
     def buffer(self, place: Place, part: Value | None = None) -> Value:
         if place.region == "tensor":
             return self._arrays[place.start]
         if place.region == "saved":
             return self._saved + self.tokens * place.start
         if place.region == "states":
-            return self.scratch(self.parts) + self.sequences * place.start
+            return self.scratch(self._threads) + self.sequences * place.start
         assert part is not None
         workspace, rows = self.workspace, self.workspace.rows[place.keyed_by]
         if place.region == "positions":
@@ -153,6 +168,3 @@ class Frame:
             start = part * workspace.position_bytes + workspace.position_starts[place.keyed_by]
             return origin + part * SLACK + self.longest_axis * (start + rows * place.start)
         return self.scratch(part) + (workspace.starts[place.keyed_by] + rows * place.start)
-
-
-PHASE_PARAMETERS = (POINTER, INT, INT, INT, INT, INT)  # the frame, the part, `Rows`, and the step

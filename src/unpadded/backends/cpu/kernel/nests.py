@@ -5,42 +5,62 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import reduce
+from functools import partial, reduce
+from typing import NamedTuple
 
 import torch
 
 from unpadded.backends.cpu.codegen import TYPES, Function, Value, Variable
-from unpadded.backends.cpu.codegen.elementwise import INSTRUCTIONS, cast, fold
+from unpadded.backends.cpu.codegen.elementwise import INSTRUCTIONS, cast, fold, fold_each
 from unpadded.backends.cpu.kernel.frame import Progress, Status
 from unpadded.backends.cpu.plan.fusion import Nest
+from unpadded.backends.cpu.plan.in_place import is_update
+from unpadded.backends.cpu.plan.slices import cut
 from unpadded.backends.cpu.plan.statements import Access, Result, Statement
 from unpadded.compiler.ir import Node
+from unpadded.compiler.ir.layout import row_major
 from unpadded.compiler.ir.maps import REDUCTIONS, TRANSCENDENTAL, identity
 
 # The start of an array's row, or None if the array is never in memory.
 Locate = Callable[[Node | Result], Value | None]
 
-
-def emit_nest(f: Function, nest: Nest, locate: Locate, progress: Value) -> None:
-    start_reductions(f, nest, locate, ("reduce", "scatter"))
-    _Nest(f, nest, locate, progress).emit()
+_JAMMED_LINES = 4
+_MOST_JAMMED_WEIGHT = 64
 
 
-def start_reductions(f: Function, nest: Nest, locate: Locate, kinds: Sequence[str]) -> None:
+class Slice(NamedTuple):
+    """One of so many equal parts of every loop nest."""
+
+    at: Value | int = 0
+    of: int = 1
+
+
+WHOLE = Slice()
+
+
+def emit_nest(f: Function, nest: Nest, locate: Locate, progress: Value, slice: Slice) -> None:
+    start_reductions(f, nest, locate, ("reduce", "scatter"), slice)
+    _Nest(f, nest, locate, progress, slice).emit()
+
+
+def start_reductions(
+    f: Function, nest: Nest, locate: Locate, kinds: Sequence[str], slice: Slice = WHOLE
+) -> None:
     """Sets the results of the nest's reductions of these kinds to their identity."""
     for statement in nest.statements:
-        if statement.reduction and statement.node.kind in kinds and not statement.node.is_total:
-            _fill(f, locate(statement.node), statement.node, statement.reduction)
+        node = statement.node
+        if statement.reduction and node.kind in kinds and not (node.is_total or is_update(node)):
+            _fill(f, locate(node), node, _identity(statement), slice)
 
 
-def _fill(f: Function, address: Value | None, node: Node, reduction: str) -> None:
-    assert address is not None
-    itemsize, value = node.dtype.itemsize, identity(reduction, node.dtype)
+def _fill(f: Function, row: Value | None, node: Node, value: float, slice: Slice) -> None:
+    assert row is not None
+    itemsize, address = node.dtype.itemsize, row + slice.at * (node.nbytes // slice.of)
 
     def store(index: Value | int, lanes: int) -> None:
         (address + index * itemsize).store(f.constant(value, TYPES[node.dtype].times(lanes)))
 
-    in_vectors(f, node.size, f.target.lanes(itemsize), store)
+    in_vectors(f, node.size // slice.of, f.target.lanes(itemsize), store)
 
 
 def in_vectors(
@@ -58,21 +78,35 @@ def in_vectors(
 
 
 class _Nest:
-    def __init__(self, f: Function, nest: Nest, locate: Locate, progress: Value) -> None:
+    """Vectors run along one `axis`, in *lines*. Where that shortens a reduction, a few lines that
+    are neighbours on another axis are *jammed*: they go through the vectors together."""
+
+    def __init__(
+        self, f: Function, nest: Nest, locate: Locate, progress: Value, slice: Slice
+    ) -> None:
         self.f, self.statements, self.progress = f, nest.statements, progress
-        self.shape = nest.shape or (1,)
-        accesses = [a for s in nest.statements for a in (*s.reads, s.write)]
-        self.rows = {access.array: locate(access.array) for access in accesses}
-        self.strides = {
-            access: access.layout.strides_over(self.shape) or ()
-            for access in accesses
-            if self.rows[access.array] is not None
-        }
+        outer, inner = cut(nest.shape, slice.of) or ((), ())
+        self.shape = inner or (1,)
+        places = zip(outer, row_major(outer), strict=True)
+        digits = [f.constant(slice.at) / place % extent for extent, place in places]
+        accesses = {a: s.node for s in nest.statements for a in (*s.reads, s.write)}
+        rows = {access.array: locate(access.array) for access in accesses}
+        self.starts: dict[Access, Value] = {}
+        self.strides: dict[Access, tuple[int, ...]] = {}
+        for access, node in accesses.items():
+            if (row := rows[access.array]) is not None:
+                strides = access.layout.strides_over((*outer, *self.shape)) or ()
+                offset = sum(map(Value.__mul__, digits, strides), access.layout.offset)
+                dtype = (access.array if isinstance(access.array, Node) else node).dtype
+                self.starts[access] = row + offset * dtype.itemsize
+                self.strides[access] = strides[len(outer) :]
         nodes = [n for s in nest.statements for n in (s.node, *s.node.args)]
         floats = [node for node in nodes if node.dtype.is_floating_point]
         lanes = f.target.lanes(max(4, *(node.dtype.itemsize for node in floats or nodes)))
         self.axis = min(reversed(range(len(self.shape))), key=lambda a: self._cost(a, lanes))
-        self.lanes = min(lanes * self._interleaving(), self.shape[self.axis])
+        self.jammed = self._jammed_axis()
+        interleaving = self._interleaving() if self.jammed is None else 1
+        self.lanes = min(lanes * interleaving, self.shape[self.axis])
 
     def _cost(self, axis: int, lanes: int) -> float:
         """The instructions for each element, if vectors run along `axis`."""
@@ -100,36 +134,88 @@ class _Nest:
         is_reduce = statement.reduction is not None and statement.op != "scatter"
         return is_reduce and self.strides[statement.write][axis] == 0
 
-    def emit(self) -> None:
-        f = self.f
-        with ExitStack() as loops:
-            outer = [axis for axis in range(len(self.shape)) if axis != self.axis]
-            self.indices = {axis: loops.enter_context(f.loop(self.shape[axis])) for axis in outer}
-            self.partials: dict[Statement, Variable] = {}
-            for statement in self.statements:
-                if self._is_folded(statement, self.axis):
-                    type = TYPES[statement.node.dtype].times(self.lanes)
-                    self.partials[statement] = f.variable(f.constant(_identity(statement), type))
-            in_vectors(f, self.shape[self.axis], self.lanes, self._emit_vector)
-            for statement, partial in self.partials.items():
-                self._fold_into_memory(statement, partial.value)
+    def _jammed_axis(self) -> int | None:
+        """One along which lines are reduced together, if there is one. Else any, to fold lanes."""
+        sums = [statement for statement in self.statements if statement.reduction]
+        if self._weight() > _MOST_JAMMED_WEIGHT or any(s.op == "scatter" for s in self.statements):
+            return None
+        axes = [at for at in reversed(range(len(self.shape))) if at != self.axis]
+        axes = [at for at in axes if self.shape[at] >= _JAMMED_LINES]
+        reduced = [at for at in axes if any(not self.strides[s.write][at] for s in sums)]
+        is_folding = any(self._is_folded(statement, self.axis) for statement in sums)
+        return next(iter(reduced or axes * is_folding), None)
 
-    def _emit_vector(self, index: Value | int, lanes: int) -> None:
-        values: dict[Node | Result, Value] = {}
+    def emit(self) -> None:
+        with ExitStack() as loops:
+            outer = [at for at in range(len(self.shape)) if at not in (self.axis, self.jammed)]
+            self.indices: dict[int | None, Value | int] = {
+                axis: loops.enter_context(self.f.loop(self.shape[axis])) for axis in outer
+            }
+            lines = 1 if self.jammed is None else self.shape[self.jammed]
+            in_vectors(self.f, lines, _JAMMED_LINES, self._emit_lines)
+
+    def _emit_lines(self, first: Value | int, count: int) -> None:
+        f, lines = self.f, [first + at for at in range(count)]
+        self.partials: dict[Statement, list[Variable]] = {}
         for statement in self.statements:
-            value = self._compute(statement, values, index, lanes)
-            if statement.is_elementwise:
-                values[statement.node] = value
-            if statement.op == "scatter":
-                self._scatter(statement, value, index)
-            elif statement in self.partials and lanes == self.lanes:
-                partial = self.partials[statement]
-                partial.value = _combiner(statement)(partial.value, value)
-            elif statement in self.partials:
-                self._fold_into_memory(statement, value)
-            elif statement.write in self.strides:
-                address = self._address(statement.write, statement.node.dtype, index)
-                self._store(statement, address, self.strides[statement.write][self.axis], value)
+            if self._is_folded(statement, self.axis):
+                start = f.constant(
+                    _identity(statement), TYPES[statement.node.dtype].times(self.lanes)
+                )
+                own = count if self._line_stride(statement.write) else 1
+                self.partials[statement] = [f.variable(start) for _ in range(own)]
+        in_vectors(f, self.shape[self.axis], self.lanes, partial(self._emit_vectors, lines))
+        self.indices[self.jammed] = first
+        for statement, partials in self.partials.items():
+            self._fold_into_memory(statement, [variable.value for variable in partials])
+
+    def _line_stride(self, access: Access) -> int:
+        return 0 if self.jammed is None else self.strides[access][self.jammed]
+
+    def _emit_vectors(self, lines: Sequence[Value | int], index: Value | int, lanes: int) -> None:
+        """One vector of each line. What they all read is loaded once, and reduced to once."""
+        self.shared_loads: dict[Access, Value] = {}
+        terms: dict[Statement, list[Value]] = {}
+        for line in lines:
+            self.indices[self.jammed] = line
+            values: dict[Node | Result, Value] = {}
+            for statement in self.statements:
+                value = self._compute(statement, values, index, lanes)
+                if statement.is_elementwise:
+                    values[statement.node] = value
+                if statement.op == "scatter":
+                    self._scatter(statement, value, index)
+                elif statement.reduction:
+                    terms.setdefault(statement, []).append(value)
+                elif statement.write in self.strides:
+                    self._write(statement, index, value)
+        for statement, vectors in terms.items():
+            self._reduce(statement, lines, index, vectors)
+
+    def _reduce(
+        self,
+        statement: Statement,
+        lines: Sequence[Value | int],
+        index: Value | int,
+        vectors: list[Value],
+    ) -> None:
+        combine = _combiner(statement)
+        if not self._line_stride(statement.write):
+            vectors = [reduce(combine, vectors)]
+        if statement not in self.partials:
+            for line, vector in zip(lines, vectors, strict=False):
+                self.indices[self.jammed] = line
+                self._write(statement, index, vector)
+        elif vectors[0].type.lanes == self.lanes:
+            for variable, vector in zip(self.partials[statement], vectors, strict=True):
+                variable.value = combine(variable.value, vector)
+        else:
+            self.indices[self.jammed] = lines[0]
+            self._fold_into_memory(statement, vectors)
+
+    def _write(self, statement: Statement, index: Value | int, value: Value) -> None:
+        address = self._address(statement.write, statement.node.dtype, index)
+        self._store(statement, address, self.strides[statement.write][self.axis], value)
 
     def _compute(
         self,
@@ -173,12 +259,11 @@ class _Nest:
         return is_bad.select(safe, value)
 
     def _address(self, access: Access, dtype: torch.dtype, index: Value | int) -> Value:
-        address, strides = self.rows[access.array], self.strides[access]
-        assert address is not None
+        address, strides = self.starts[access], self.strides[access]
         for axis, position in (*self.indices.items(), (self.axis, index)):
-            if strides[axis]:
+            if axis is not None and strides[axis]:
                 address += position * (strides[axis] * dtype.itemsize)
-        return address + access.layout.offset * dtype.itemsize
+        return address
 
     def _load(self, access: Access, index: Value | int, lanes: int) -> Value:
         node = access.array
@@ -186,10 +271,16 @@ class _Nest:
         type = TYPES[node.dtype]
         if node.kind == "constant":
             return self.f.constant(node.number, type.times(lanes))
+        if (known := self.shared_loads.get(access)) and known.type.lanes == lanes:
+            return known
         address, stride = self._address(access, node.dtype, index), self.strides[access][self.axis]
         if stride == 0:
-            return address.load(type).splat(lanes)
-        return self._load_strided(address, stride * node.dtype.itemsize, node.dtype, lanes)
+            value = address.load(type).splat(lanes)
+        else:
+            value = self._load_strided(address, stride * node.dtype.itemsize, node.dtype, lanes)
+        if not self._line_stride(access):
+            self.shared_loads[access] = value
+        return value
 
     def _load_strided(self, address: Value, stride: int, dtype: torch.dtype, lanes: int) -> Value:
         if stride == dtype.itemsize:
@@ -207,9 +298,11 @@ class _Nest:
             for at in range(lanes):
                 (address + at * stride * dtype.itemsize).store(value.lane(at))
 
-    def _fold_into_memory(self, statement: Statement, vector: Value) -> None:
-        value = fold(_combiner(statement), vector, _identity(statement))
-        self._store(statement, self._address(statement.write, statement.node.dtype, 0), 1, value)
+    def _fold_into_memory(self, statement: Statement, vectors: Sequence[Value]) -> None:
+        """Each vector becomes an element, from that of the line at hand on."""
+        value = fold_each(_combiner(statement), vectors, _identity(statement))
+        address = self._address(statement.write, statement.node.dtype, 0)
+        self._store(statement, address, self._line_stride(statement.write) or 1, value)
 
     def _indexed(
         self, statement: Statement, access: Access, inner: int, index: Value | int, lanes: int

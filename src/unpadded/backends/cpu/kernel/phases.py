@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
-from unpadded.backends.cpu.codegen import TYPES, Function, Module, Value
-from unpadded.backends.cpu.kernel.frame import PHASE_PARAMETERS, Frame, Header, Slots, Workspace
-from unpadded.backends.cpu.kernel.nests import Locate, emit_nest, start_reductions
+from unpadded.backends.cpu.codegen import BFLOAT16, INT, POINTER, TYPES, Function, Module, Value
+from unpadded.backends.cpu.kernel.frame import Frame, Header, Span, Workspace
+from unpadded.backends.cpu.kernel.nests import Locate, Slice, emit_nest, start_reductions
 from unpadded.backends.cpu.kernel.weights import Panels, emit_for_each_form
+from unpadded.backends.cpu.kernel.words import pair_rows
 from unpadded.backends.cpu.plan import KernelPlan
 from unpadded.backends.cpu.plan.fusion import MOST_STATEMENTS, Pass, Task, statements_in
 from unpadded.backends.cpu.plan.memory import Index
-from unpadded.backends.cpu.plan.statements import Access, Result, Statement
+from unpadded.backends.cpu.plan.statements import Access, KernelPhase, Result, Statement
 from unpadded.backends.cpu.runtime.gemm import TILE_ROWS, Product, panel_width
 from unpadded.compiler.ir import Node
-from unpadded.compiler.stage import Phase
 
 _LONG_SUM = 32  # terms that repay loading and storing a tile of the total
 _TASKS_IN_A_FUNCTION = 12  # LLVM's time grows faster than the size of a function
@@ -24,7 +25,7 @@ _Picks = dict[Index, Value | int]  # a token's row in each kind of buffer
 
 
 def emit_phase(
-    module: Module, plan: KernelPlan, workspace: Workspace, phase: Phase
+    module: Module, plan: KernelPlan, workspace: Workspace, phase: KernelPhase
 ) -> list[Function]:
     """The functions that make up a phase, to be called in turn."""
     groups: list[list[Task]] = []
@@ -37,16 +38,15 @@ def emit_phase(
             groups[-1] = joined
         else:
             groups.append([task])
-    functions = []
+    functions, parameters = [], (POINTER, *[INT] * len(Span._fields))
     for number, tasks in enumerate(groups):
-        functions.append(module.function(f"{phase.name.lower()}{number or ''}", *PHASE_PARAMETERS))
-        _emit_tasks(functions[-1], plan, workspace, tasks)
+        functions.append(module.function(f"{phase.name.lower()}{number or ''}", *parameters))
+        f, slices = functions[-1], plan.slices if phase.is_stepped else 1
+        _emit_tasks(_Phase(Frame(f, f.args[0], plan, workspace), Span(*f.args[1:]), slices), tasks)
     return functions
 
 
-def _emit_tasks(f: Function, plan: KernelPlan, workspace: Workspace, tasks: Sequence[Task]) -> None:
-    address, part, *slots, step = f.args
-    emitter = _Phase(Frame(f, address, plan, workspace), part, Slots(*slots), step)
+def _emit_tasks(emitter: _Phase, tasks: Sequence[Task]) -> None:
     for run in _independent_runs(tasks):
         if not isinstance(first := run[0], Statement):
             emitter.passes(first)
@@ -96,10 +96,10 @@ class _Axis(NamedTuple):
 
 
 class _Phase:
-    def __init__(self, frame: Frame, part: Value, rows: Slots, step: Value) -> None:
+    def __init__(self, frame: Frame, rows: Span, slices: int) -> None:
         self.f, self.frame, self.plan = frame.f, frame, frame.plan
-        self.part, self.rows, self.step = part, rows, step
-        self.is_odd = (step + frame.address[Header.ROUND]) & 1
+        self.part, self.rows, self.slice = rows.part, rows, Slice(rows.slice, slices)
+        self.is_odd = (rows.step + frame.address[Header.ROUND]) & 1
 
     def passes(self, passes: Sequence[Pass]) -> None:
         f, progress = self.f, self.frame.scratch(self.part)
@@ -111,7 +111,8 @@ class _Phase:
                 first, length = self._span(axis, picks) if axis else (0, 1)
                 with f.loop(length) as position:
                     for nest in nests:
-                        emit_nest(f, nest, self._locator(picks, first, position), progress)
+                        locate = self._locator(picks, first, position)
+                        emit_nest(f, nest, locate, progress, self.slice)
 
     def _picks(self, slot: Value) -> _Picks:
         tables = self.frame.tables
@@ -120,6 +121,7 @@ class _Phase:
             "sequence": tables.sequences[slot],
             "slot": slot,
             "tile": slot - self.rows.tile,
+            "segment": slot - tables.first_slots[self.rows.step],
             "step": slot - self.rows.start,
             "none": 0,
         }
@@ -143,7 +145,12 @@ class _Phase:
             row = picks[place.keyed_by]
             if place.ragged_axis:
                 row = position + (first if place.region == "tensor" else row * frame.longest_axis)
-            return frame.buffer(place, self.part) + row * place.pitch
+            offset = (row + place.rows_ahead) * place.pitch
+            if not place.slice_bytes:
+                return frame.buffer(place, self.part) + offset
+            # Where the whole row would start, if the other slices were there too.
+            offset = self.rows.slice * -place.slice_bytes + offset
+            return frame.buffer(place, self.rows.thread) + offset
 
         return locate
 
@@ -169,6 +176,18 @@ class _Phase:
         strides = [stride * itemsize for stride in access.layout.strides_over(shape) or ()]
         pitch = self.plan.memory.places[access.array].pitch
         return row + access.layout.offset * itemsize, pitch, strides
+
+    def _paired(
+        self, rows: Value, access: Access, shape: Sequence[int], locate: Locate
+    ) -> tuple[Value, int, list[int]]:
+        """As `_matrices`, for a copy in which each row holds two, in words."""
+        node, row = access.array, locate(access.array)
+        assert isinstance(node, Node) and row is not None
+        place, source = self.plan.pairs[node], (row, self.plan.memory.places[node].pitch)
+        words = self.frame.buffer(place, self.part)
+        pair_rows(self.f, source, (words, place.pitch), rows, node.size, BFLOAT16)
+        strides = [4 * stride for stride in access.layout.strides_over(shape) or ()]
+        return words + 4 * access.layout.offset, place.pitch, strides
 
     def products(self, statements: Sequence[Statement]) -> None:
         """Odd steps take them backwards, to start with the weights that are still in the cache."""
@@ -222,10 +241,10 @@ class _Phase:
         f, node = self.f, statement.node
         (groups, m, k, n), itemsize = node.contraction, node.dtype.itemsize
         with self._runs_of_rows(node.domain) as (row, rows):
-            a, a_pitch, (a_group, a_m, a_k) = self._matrices(
-                statement.reads[0], (groups, m, k), row
-            )
-            b, b_pitch, (b_group, b_k, _) = self._matrices(statement.reads[1], (groups, k, n), row)
+            operand = partial(self._paired, rows) if node.is_widening else self._matrices
+            a, a_pitch, (a_group, a_m, a_k) = operand(statement.reads[0], (groups, m, k), row)
+            b, b_pitch, (b_group, b_k, _) = operand(statement.reads[1], (groups, k, n), row)
+            rows = (rows + 1) >> 1 if node.is_widening else rows
             axes = [_Axis(rows, a_pitch, b_pitch), _Axis(k, a_k, b_k)]
             looped, terms = axes if k >= _LONG_SUM else axes[::-1]
             with f.loop(groups) as group, f.loop(looped.extent) as at:
@@ -245,4 +264,4 @@ class _Phase:
                     accumulate=accumulates.select(1, 0),
                     is_descending=False,
                     team=self.frame.address[Header.TEAM],
-                ).emit(f, "gemm", TYPES[node.dtype])
+                ).emit(f, "gemm", TYPES[node.args[0].dtype])

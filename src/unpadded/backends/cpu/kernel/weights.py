@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from unpadded.backends.cpu.codegen import BOOL, TYPES, Value
 from unpadded.backends.cpu.kernel.frame import Frame, packed_bytes
+from unpadded.backends.cpu.kernel.words import pair_rows
 from unpadded.backends.cpu.plan import Weight, weight_of
 from unpadded.backends.cpu.runtime.dots import COLUMNS, least_depth
 from unpadded.backends.cpu.runtime.gemm import panel_width
@@ -31,8 +32,15 @@ def pack_weights(frame: Frame) -> None:
         (groups, k, n), dtype = weight.shape, weight.source.dtype
         _, k_stride, n_stride = _strides(weight)
         with f.when(_is_packed(frame, weight)), f.loop(groups) as group:
-            ends = _source(frame, weight, group), _packed(frame, weight, group).address
-            Packing(*ends, k_stride, n_stride, k, n).emit(f, TYPES[dtype])
+            panels = frame.packed(weight) + group * packed_bytes(weight, f.target)
+            Packing(_source(frame, weight, group), panels, k_stride, n_stride, k, n).emit(
+                f, TYPES[dtype]
+            )
+        if weight.is_rounded:
+            width = panel_width(f.target, dtype.itemsize)
+            lines = frame.packed(weight), width * dtype.itemsize
+            count = groups * packed_bytes(weight, f.target) // lines[1]
+            pair_rows(f, lines, lines, f.constant(count), width, TYPES[dtype])
 
 
 def emit_for_each_form(
@@ -60,9 +68,9 @@ def _is_packed(frame: Frame, weight: Weight) -> Value:
 
 def _packed(frame: Frame, weight: Weight, group: Value) -> Panels:
     itemsize, target = weight.source.dtype.itemsize, frame.f.target
-    line = panel_width(target, itemsize) * itemsize
-    address = frame.packed(weight) + group * packed_bytes(weight, target)
-    return Panels("gemm", address, line, weight.shape[1] * line)
+    line, terms = panel_width(target, itemsize) * itemsize, 1 + weight.is_rounded
+    address = frame.packed(weight) + group * (packed_bytes(weight, target) // terms)
+    return Panels("gemm", address, line, weight.shape[1] // terms * line)
 
 
 def _packed_ahead(frame: Frame, product: Node, group: Value) -> Panels:
@@ -77,6 +85,8 @@ def _unpacked(frame: Frame, weight: Weight, group: Value) -> Panels | None:
     (_, k, n), (_, k_stride, n_stride) = weight.shape, _strides(weight)
     itemsize, target = weight.source.dtype.itemsize, frame.f.target
     width, address = panel_width(target, itemsize), _source(frame, weight, group)
+    if weight.is_rounded:
+        return None
     if k_stride == itemsize and k >= least_depth(target, itemsize) and n >= COLUMNS:
         return Panels("dots", address, k_stride, n_stride)
     if n_stride == itemsize and n % width == 0:  # since `gemm` reads whole panels

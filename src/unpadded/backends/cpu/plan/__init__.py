@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from unpadded.backends.cpu.plan.fusion import Task, fuse
-from unpadded.backends.cpu.plan.memory import CACHE_LINE, Memory, Place, round_up
+from unpadded.backends.cpu.plan.in_place import in_place, updated_state
+from unpadded.backends.cpu.plan.memory import CACHE_LINE, Memory, Place, pitch_of, round_up
 from unpadded.backends.cpu.plan.normalize import normalize
-from unpadded.backends.cpu.plan.statements import Statement, statements
+from unpadded.backends.cpu.plan.replay import with_replays
+from unpadded.backends.cpu.plan.slices import slice_counts, stay_apart, with_partial_reductions
+from unpadded.backends.cpu.plan.statements import KernelPhase, Statement, statements
 from unpadded.compiler.ir import Layout, Node, Rate
 from unpadded.compiler.ir.maps import TRANSCENDENTAL
 from unpadded.compiler.stage import Loop, Phase
 from unpadded.compiler.stage.inference import fold_weights
+from unpadded.compiler.stage.loop import DWARFS, large_states
 
 STEP_ROWS = 48  # the most sequences that a thread steps through together
+SEGMENT_ROWS = 16  # a power of two
 _TILE_ROWS = 144
 _MOST_TILE_BYTES = 2**24
+_CACHED_TILE_BYTES = 2**19
 
 
 class Weight(NamedTuple):
@@ -25,24 +34,26 @@ class Weight(NamedTuple):
     strides: tuple[int, ...]  # of `[groups, k, n]`
     offset: int
     shape: tuple[int, int, int]
-
-
-def phases(loop: Loop) -> dict[Node, Phase]:
-    """Only products gain from many rows at once. The rest stays where its data is in the cache."""
-    return loop.phases(lambda node: node.kind == "contract")
+    is_rounded: bool  # to bfloat16, once it is packed
 
 
 def weight_of(product: Node) -> Weight:
     (groups, _, k, n), right = product.contraction, product.args[1]
+    if product.is_widening:
+        (right,) = right.args
     source, layout = right.window
     if layout.strides_over((groups, k, n)) is None:
         source, layout = right, Layout.of([right.size])
-    return Weight(source, layout.strides_over((groups, k, n)) or (), layout.offset, (groups, k, n))
+    strides = layout.strides_over((groups, k, n)) or ()
+    return Weight(source, strides, layout.offset, (groups, k, n), product.is_widening)
 
 
 class KernelPlan:
     """A thread works through its steps a *tile* at a time: the phase before the loop for the whole
     tile, then each step, then the phase after. What passes between them stays in the cache.
+
+    Large states go another way, *by segment*: up to `SEGMENT_ROWS` tokens of one sequence, which
+    the schedule counts as one step. Each of their `slices` goes through a whole tile by itself.
 
     A loop that `is_packed` has been through `with_panels`, and its last inputs are the values of
     `folded`. The tokens of one that `is_single_step` are rows that need not wait for each other.
@@ -50,16 +61,20 @@ class KernelPlan:
 
     def __init__(self, loop: Loop, is_packed: bool = False, is_single_step: bool = False) -> None:
         self.is_packed, self.is_single_step = is_packed, is_single_step
-        loop = normalize(loop)
+        own, (loop, self.replayed) = len(loop.states), with_replays(loop)
+        # What is saved lies in the order of the schedule, so both passes must have the same one.
+        self.is_by_segment = bool(self.replayed or (not loop.saved and large_states(loop)))
+        loop = normalize(loop if self.replayed else in_place(loop))
         loop, self.folded = fold_weights(loop) if is_packed else (loop, [])
-        self.loop = loop
-        self.phases = phases(loop)
-        self.statements: list[Statement] = [s for s in statements(loop, self.phases) if s.node.size]
-        self.tasks: dict[Phase, list[Task]] = {
-            phase: fuse([s for s in self.statements if s.phase is phase]) for phase in Phase
+        loop, self.phases, self.statements, self.slices = self._staged(loop, len(loop.states) - own)
+        self.tasks: dict[KernelPhase, list[Task]] = {
+            phase: fuse([s for s in self.statements if s.phase is phase]) for phase in KernelPhase
         }
-        self.memory = memory = Memory(loop, self.tasks)
-        products = [node for node in loop.work if node.kind == "contract" and not node.is_total]
+        self.loop = loop = replace(
+            loop, states=loop.states[:own], next_states=loop.next_states[:own]
+        )
+        self.memory = memory = Memory(loop, self.tasks, self.replayed, self.slices)
+        products = [s.node for s in self.statements if s.is_product and not s.node.is_total]
         self.weights = {} if is_packed else _rows_of_weights(products)
         for weight in self.weights:
             memory.position_of(weight.source)
@@ -69,16 +84,58 @@ class KernelPlan:
         self.own_totals = {node: self._for_each_thread(node) for node in shared}
         # One addition for each token would lose precision, so a tile is summed by itself first.
         self.tile_totals = {n: self._for_each_thread(n) for n in shared if n.kind == "map"}
+        # The terms of a total are tokens, and those in bfloat16 have to come two to a word.
+        narrow = (arg.base for node in shared if node.is_widening for arg in node.args)
+        self.pairs = {
+            node: memory.allocate("scratch", "tile", pitch_of(2 * node.nbytes))
+            for node in dict.fromkeys(narrow)
+        }
 
         row_bytes = memory.row_bytes["scratch", "tile"]
-        self.tile_rows = max(1, min(_TILE_ROWS, _MOST_TILE_BYTES // max(row_bytes, 1)))
+        most_bytes = _MOST_TILE_BYTES if products else _CACHED_TILE_BYTES
+        self.tile_rows = max(1, min(_TILE_ROWS, most_bytes // max(row_bytes, 1)))
+
+    def _staged(self, loop: Loop, replayed: int) -> _Staged:
+        if not self.is_by_segment:
+            # Only products gain from many rows at once. The rest stays where its data is cached.
+            return _stage(loop, lambda node: node.kind == "contract")
+        # All that can leaves the steps, so that what is left of them may fall into slices.
+        most = max(state.size for state in loop.states) // DWARFS
+        stage = partial(_stage, is_worth_moving=lambda node: True, most=most, replayed=replayed)
+        changing = [*loop.states, *(end for _, ends in self.replayed for end in ends)]
+        for count in slice_counts(loop.states):
+            staged = stage(with_partial_reductions(loop, count, most))
+            if stay_apart(staged.statements, changing, count):
+                return staged._replace(slices=count)
+        return stage(loop)
 
     def _for_each_thread(self, node: Node) -> Place:
         return self.memory.allocate("scratch", "none", round_up(node.nbytes, CACHE_LINE))
 
+    @property
+    def step_rows(self) -> int:
+        return 1 if self.is_by_segment else STEP_ROWS
+
     def cost(self, axis: int = 0) -> int:
         """The rough time of one token, or of each position of a ragged axis, in multiply-adds."""
-        return sum(_cost(s) for s in self.statements if s.domain == axis)
+        return sum(cost_of(s) for s in self.statements if s.domain == axis)
+
+
+class _Staged(NamedTuple):
+    loop: Loop
+    phases: dict[Node, Phase]
+    statements: list[Statement]
+    slices: int = 1
+
+
+def _stage(
+    loop: Loop, is_worth_moving: Callable[[Node], bool], most: int = 0, replayed: int = 0
+) -> _Staged:
+    states = set(loop.states)  # whose memory the next step overwrites
+    readers = (node for node in loop.work if states.intersection(map(updated_state, node.args)))
+    phases = loop.phases(is_worth_moving, most, readers)
+    found = statements(loop, phases, replayed, most)
+    return _Staged(loop, phases, [statement for statement in found if statement.node.size])
 
 
 def _rows_of_weights(products: list[Node]) -> dict[Weight, int | None]:
@@ -93,7 +150,7 @@ def _rows_of_weights(products: list[Node]) -> dict[Weight, int | None]:
     return found
 
 
-def _cost(statement: Statement) -> int:
+def cost_of(statement: Statement) -> int:
     if statement.is_product:
         return int(statement.node.size * statement.node.contraction.k)
     return statement.write.layout.size * (24 if statement.op in TRANSCENDENTAL else 2)

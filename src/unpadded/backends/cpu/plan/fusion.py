@@ -91,6 +91,7 @@ def _needs(statements: Sequence[Statement]) -> _Needs:
         if statement.op in ("gather", "scatter"):  # the index, and the rows it picks, are in memory
             first = int(statement.op == "scatter")
             uses[first:] = [(array, False) for array, _ in uses[first:]]
+        uses += [(node, False) for node in statement.waits_for]
         needs[statement] = [
             (writer, is_whole and writer.is_elementwise and writer.domain == statement.domain)
             for array, is_whole in (*uses, (statement.follows, True))

@@ -7,15 +7,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 from unpadded.backends.cpu.plan.fusion import Task
-from unpadded.backends.cpu.plan.statements import Result, Statement
+from unpadded.backends.cpu.plan.in_place import is_update, updated_state
+from unpadded.backends.cpu.plan.replay import Replayed
+from unpadded.backends.cpu.plan.statements import KernelPhase, Result, Statement
 from unpadded.compiler.ir import Node, Rate
-from unpadded.compiler.stage import Loop, Phase
+from unpadded.compiler.stage import Loop
 
 CACHE_LINE = 64
 
-Region: TypeAlias = Literal["tensor", "saved", "states", "scratch", "positions"]
-# What picks a row of a buffer. "tile" and "step" count the slots from the start of either.
-Index: TypeAlias = Literal["token", "sequence", "slot", "tile", "step", "none"]
+Region: TypeAlias = Literal["tensor", "saved", "checkpoints", "states", "scratch", "positions"]
+# What picks a row of a buffer. "tile", "segment" and "step" count the slots from their start.
+Index: TypeAlias = Literal["token", "sequence", "slot", "tile", "segment", "step", "none"]
 
 
 class Place(NamedTuple):
@@ -24,7 +26,8 @@ class Place(NamedTuple):
     In the region "tensor", `start` is a position in `Memory.tensors`. In the others it is the sum
     of the pitches of the buffers before it that have the same index.
 
-    With a `ragged_axis`, a row of the index is itself a run of rows, one for each position.
+    With a `ragged_axis`, a row of the index is itself a run of rows, one for each position. With
+    `slice_bytes`, it holds only the slice at hand, and each thread has its own.
     """
 
     region: Region
@@ -32,13 +35,15 @@ class Place(NamedTuple):
     keyed_by: Index
     pitch: int
     ragged_axis: int = 0
+    slice_bytes: int = 0
+    rows_ahead: int = 0  # of the row that the index picks
 
 
-def pitch_of(node: Node) -> int:
+def pitch_of(nbytes: int) -> int:
     """An odd number of cache lines, so that a column does not fall into a few sets of the cache."""
-    if node.nbytes <= CACHE_LINE // 2:
-        return round_up(node.nbytes, 8)
-    return (round_up(node.nbytes, CACHE_LINE) // CACHE_LINE | 1) * CACHE_LINE
+    if nbytes <= CACHE_LINE // 2:
+        return round_up(nbytes, 8)
+    return (round_up(nbytes, CACHE_LINE) // CACHE_LINE | 1) * CACHE_LINE
 
 
 def round_up(number: int, unit: int) -> int:
@@ -51,7 +56,13 @@ def totals_in_order(loop: Loop) -> list[Node]:
 
 
 class Memory:
-    def __init__(self, loop: Loop, tasks: Mapping[Phase, Sequence[Task]]) -> None:
+    def __init__(
+        self,
+        loop: Loop,
+        tasks: Mapping[KernelPhase, Sequence[Task]],
+        replayed: Sequence[Replayed],
+        slices: int,
+    ) -> None:
         self.places: dict[Node | Result, Place] = {}
         # Those whose addresses the caller passes. What it has to derive from the inputs comes last.
         self.tensors: list[Node | Result] = [*loop.inputs]
@@ -66,8 +77,23 @@ class Memory:
             else:
                 self._pass_in(Result("state", at), "sequence", state)
             self.places[state] = self.places[Result("state", at)]
+        for node in filter(is_update, loop.nodes):
+            self.places[node] = self.places[updated_state(node)]
         for node in loop.saved:
-            self.places[node] = self.allocate("saved", "slot", pitch_of(node))
+            self.places[node] = self.allocate("saved", "slot", pitch_of(node.nbytes))
+        self.checkpoints = {
+            state: self.allocate("checkpoints", "none", round_up(state.nbytes, CACHE_LINE))
+            for state, _ in replayed
+        }
+        for at, (state, ends) in enumerate(replayed if loop.is_backward else (), len(loop.states)):
+            window = self._scratch(state, "segment", slices)
+            ahead = window._replace(rows_ahead=1)
+            self.places |= {
+                state: window,
+                ends[0]: window,
+                ends[1]: ahead,
+                Result("state", at): ahead,
+            }
         for at, node in enumerate(loop.emitted):
             self._pass_in(Result("emitted", at), "token", node)
         for node in totals_in_order(loop):
@@ -84,10 +110,17 @@ class Memory:
             if array.kind == "input" or not array.varies:
                 self._pass_in(array, _INDEX_OF_RATE[array.rate], array)
             elif array.ragged_axis and len({site[:3] for site in seen}) > 1:
-                place = self.allocate("positions", _lifetime(seen), pitch_of(array))
+                place = self.allocate("positions", _lifetime(seen), pitch_of(array.nbytes))
                 self.places[array] = place._replace(ragged_axis=array.ragged_axis)
             elif len(seen) > 1 or array.kind not in ("map", "gather"):
-                self.places[array] = self.allocate("scratch", _lifetime(seen), pitch_of(array))
+                is_sliced = all(site.phase.is_stepped for site in seen)
+                self.places[array] = self._scratch(
+                    array, _lifetime(seen), slices if is_sliced else 1
+                )
+
+    def _scratch(self, node: Node, index: Index, slices: int) -> Place:
+        place = self.allocate("scratch", index, pitch_of(node.nbytes // slices))
+        return place._replace(slice_bytes=node.nbytes // slices) if slices > 1 else place
 
     def allocate(self, region: Region, index: Index, pitch: int) -> Place:
         start = self.row_bytes[region, index]
@@ -115,14 +148,14 @@ _INDEX_OF_RATE: dict[Rate, Index] = {
 
 
 class _Site(NamedTuple):
-    phase: Phase
+    phase: KernelPhase
     task: int
     run: int
     nest: int
 
 
-def _sites(tasks: Mapping[Phase, Sequence[Task]]) -> Iterator[tuple[_Site, Statement]]:
-    for phase in Phase:
+def _sites(tasks: Mapping[KernelPhase, Sequence[Task]]) -> Iterator[tuple[_Site, Statement]]:
+    for phase in KernelPhase:
         for at, task in enumerate(tasks[phase]):
             if isinstance(task, Statement):
                 yield _Site(phase, at, 0, 0), task
@@ -135,4 +168,7 @@ def _sites(tasks: Mapping[Phase, Sequence[Task]]) -> Iterator[tuple[_Site, State
 def _lifetime(sites: set[_Site]) -> Index:
     if len({site[:2] for site in sites}) == 1:
         return "none"
-    return "step" if all(site.phase is Phase.LOOP for site in sites) else "tile"
+    phases = {site.phase for site in sites}
+    if not all(phase.is_stepped for phase in phases):
+        return "tile"
+    return "step" if len(phases) == 1 else "segment"

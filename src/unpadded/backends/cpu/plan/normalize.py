@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from unpadded.backends.cpu.plan.in_place import is_update
 from unpadded.compiler.ir import Layout, Node, Rate, build
 from unpadded.compiler.ir.layout import common_shape
 from unpadded.compiler.stage import Loop
@@ -16,12 +17,15 @@ _SMALL_TABLE = 2**18  # elements; a larger table's copies in float64 would cost 
 def normalize(loop: Loop) -> Loop:
     """Afterwards:
 
-    - A state is read only by its own copy, so the next state can overwrite it in place.
+    - A state is read only by its own copy, so the next state can overwrite it in place. That
+      leaves out the states that are changed by updates.
     - Every `contract` is one for `gemm`, on operands in the kernel's own memory.
     - A view is directly on its data, and all the arguments of a map fit one loop nest.
-    - Each saved value is computed, and so can be computed straight into its place.
+    - Each saved value is computed once, and so can be computed straight into its place.
     """
     in_own_memory = set(loop.saved) if loop.is_backward else set()
+    pairs = zip(loop.states, loop.next_states, strict=True)
+    copied = {state for state, following in pairs if not is_update(following)}
 
     def operand(node: Node, shape: tuple[int, int, int], is_vector: bool = False) -> Node:
         source, layout = node.window
@@ -32,12 +36,17 @@ def normalize(loop: Loop) -> Loop:
         return _copy(node)
 
     def rule(node: Node) -> Node:
-        if node in loop.states:
+        if node in copied:
             return _copy(node)
         if not any(arg.varies for arg in (node, *node.args)):
             return node
         if node.kind == "view" and node.args[0].kind == "view":
             return build.view(_copy(node.args[0]), node.layout)
+        if node.kind == "view" and _is_outer_product(node.args[0]) and node.size == node.base.size:
+            # Reordering its small operands is free, and lets it join the nest of its user.
+            operands = [build.view(arg, node.layout) for arg in node.base.args]
+            if all(operand.window[0] is operand.base for operand in operands):
+                return _fit_arguments(build.apply("mul", *operands))
         if node.kind == "contract":
             return product(node)
         if node.kind == "scatter" and node.is_total and node.size <= _SMALL_TABLE:
@@ -56,26 +65,49 @@ def normalize(loop: Loop) -> Loop:
             left, right = (build.spread(arg, node.domain) for arg in node.args)
             operands = operand(left, (groups, m, k)), operand(right, (groups, k, n), is_vector=True)
             return build.with_args(node, operands)
+        if node.is_widening and k % 2:  # a word holds two terms
+            left, right = (
+                padded(left, groups * m, k + 1),
+                padded(right.args[0], groups, (k + 1) * n),
+            )
+            right = build.cast(right, left.dtype)
+            return product(build.contract(left, right, groups, m, k + 1, n, node.dtype))
         if is_for_gemm(node):
             return build.with_args(node, [operand(left, (groups, m, k), node.is_widening), right])
         return elementwise(node)
 
     def elementwise(node: Node) -> Node:
-        (left, right), (groups, m, k, n) = node.args, node.contraction
-        left = build.view(left, Layout.of([groups * m, k, n], [k, 1, 0]))
-        right = build.view(right, Layout.of([groups, m, k * n], [k * n, 0, 1]))
-        terms = _fit_arguments(build.apply("mul", settled(left), settled(right)))
-        return _fit_arguments(build.reduce("sum", terms, groups * m, k, n))
+        """In the order that the larger operand lies in memory, to share that one's loop nest."""
+        groups, m, k, n = node.contraction
+        # Each order has the terms as `[outer, k, inner]`, and the strides of both operands.
+        orders = [
+            ((groups * m, k, n), [groups, m, k, n], [m * k, k, 1, 0], [k * n, 0, n, 1]),
+            ((groups * m * n, k, 1), [groups, m, n, k], [m * k, k, 0, 1], [k * n, 0, 1, n]),
+            ((groups, k, m * n), [groups, k, m, n], [m * k, 1, k, 0], [k * n, n, 0, 1]),
+        ]
+        choices = [
+            (
+                [
+                    build.view(a, Layout.of(shape, s))
+                    for a, s in zip(node.args, strides, strict=True)
+                ],
+                sums,
+            )
+            for sums, shape, *strides in orders
+        ]
+        factors, sums = min(choices, key=lambda choice: all(n.kind == "view" for n in choice[0]))
+        terms = _fit_arguments(build.apply("mul", *map(settled, factors)))
+        return _fit_arguments(build.reduce("sum", terms, *sums))
 
     def settled(node: Node) -> Node:
         return rule(node) if node.kind == "view" else node
 
     def results(roots: list[Node]) -> list[Node]:
         rewritten, stored = build.rewrite(roots, rule), len(roots) - len(loop.stored)
-        is_computed = [
-            at < stored or n.kind not in ("input", "view") for at, n in enumerate(rewritten)
-        ]
-        return [n if ok else _copy(n) for n, ok in zip(rewritten, is_computed, strict=True)]
+        for at in range(stored, len(roots)):
+            while rewritten[at].kind in ("input", "view") or rewritten[at] in rewritten[stored:at]:
+                rewritten[at] = _copy(rewritten[at])
+        return rewritten
 
     return loop.rewritten(results)
 
@@ -84,6 +116,14 @@ def is_for_gemm(product: Node) -> bool:
     _, _, k, n = product.contraction
     is_matrix = product.args[1].rate <= Rate.WEIGHT and k > 1 and n >= _NARROWEST_PRODUCT
     return is_matrix and (product.dtype.is_floating_point or product.is_widening)
+
+
+def padded(matrix: Node, rows: int, width: int) -> Node:
+    return build.concat([matrix, build.constant(0, rows * width - matrix.size, matrix.dtype)], rows)
+
+
+def _is_outer_product(node: Node) -> bool:
+    return node.is_map("mul") and all(arg.base.size < node.size for arg in node.args)
 
 
 def _summed_in_float64(table: Node) -> Node:
@@ -105,8 +145,9 @@ def _fit_arguments(node: Node) -> Node:
         is_in_memory = source.kind != "view" if source.varies else source.kind != "constant"
         return build.with_args(node, [source if is_in_memory else _copy(source), index])
     if node.kind == "scatter":
-        values, index = node.args
-        return build.with_args(node, [_fitted(values, (index.size, node.scatter.inner)), index])
+        values, index, *rest = node.args
+        values = _fitted(values, (index.size, node.scatter.inner))
+        return build.with_args(node, [values, index, *rest])
     if node.kind == "reduce":
         return build.with_args(node, [_fitted(node.args[0], node.reduction[1:])])
     if node.kind == "concat":

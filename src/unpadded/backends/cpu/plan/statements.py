@@ -2,13 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Literal, NamedTuple
 
-from unpadded.compiler.ir import Layout, Node, build
+from unpadded.backends.cpu.plan.in_place import OVERWRITE, is_update
+from unpadded.compiler.ir import Layout, Node, ancestors, build
 from unpadded.compiler.ir.layout import common_shape
 from unpadded.compiler.stage import Loop, Phase
+
+
+class KernelPhase(IntEnum):
+    """A `Phase`, or the replay of a segment ahead of its backward steps."""
+
+    BEFORE = 0
+    REPLAY = 1
+    LOOP = 2
+    AFTER = 3
+
+    @property
+    def is_stepped(self) -> bool:
+        return self in (KernelPhase.REPLAY, KernelPhase.LOOP)
 
 
 class Result(NamedTuple):
@@ -32,12 +47,13 @@ class Statement:
     """
 
     node: Node
-    phase: Phase
+    phase: KernelPhase
     op: str
     reads: list[Access]
     write: Access
     reduction: str | None = None
     follows: Node | None = None  # a value that must be read before this is written
+    waits_for: Sequence[Node] = ()  # values that must be complete before any of this is written
 
     @property
     def is_product(self) -> bool:
@@ -64,19 +80,34 @@ class Statement:
         return shape
 
 
-def statements(loop: Loop, phases: dict[Node, Phase]) -> Iterator[Statement]:
-    """All the work of a normalized loop, with every value ahead of its uses."""
-    for node, phase in phases.items():
+def statements(
+    loop: Loop, phases: Mapping[Node, Phase], replayed: int = 0, most_emitted_late: int = 0
+) -> Iterator[Statement]:
+    """All the work of a normalized loop, with every value ahead of its uses.
+
+    Its last states are `replayed`. What is emitted waits for the last phase, up to the size given.
+    """
+    own = len(loop.states) - replayed
+    replays = set(ancestors(loop.next_states[own:]))
+    when = {
+        node: KernelPhase["REPLAY" if phase is Phase.LOOP and node in replays else phase.name]
+        for node, phase in phases.items()
+    }
+    for node, phase in when.items():
         yield from _statements_of(node, phase)
     for at, node in enumerate(loop.emitted):
-        phase = phases.get(node.base, Phase.LOOP)
+        phase = when.get(node.base, KernelPhase.LOOP)
+        if node.base.size <= most_emitted_late and phase.is_stepped:
+            phase = KernelPhase.AFTER
         yield Statement(node, phase, "copy", [_read(node)], _whole(Result("emitted", at), node))
     for at, (state, node) in enumerate(zip(loop.states, loop.next_states, strict=True)):
         write, old = _whole(Result("state", at), node), build.apply("copy", state)
-        yield Statement(node, Phase.LOOP, "copy", [_read(node)], write, follows=old)
+        phase = KernelPhase.LOOP if at < own else KernelPhase.REPLAY
+        if not is_update(node):
+            yield Statement(node, phase, "copy", [_read(node)], write, follows=old)
 
 
-def _statements_of(node: Node, phase: Phase) -> Iterator[Statement]:
+def _statements_of(node: Node, phase: KernelPhase) -> Iterator[Statement]:
     reads = [_read(arg) for arg in node.args]
     match node.kind:
         case "map" | "contract":
@@ -103,7 +134,9 @@ def _statements_of(node: Node, phase: Phase) -> Iterator[Statement]:
             reduction, inner = node.scatter
             index, within_row = _indexed(node.args[1], inner)
             write = Access(node, within_row)
-            yield Statement(node, phase, "scatter", [reads[0], index], write, reduction)
+            folds = None if reduction == OVERWRITE else reduction
+            reads = [reads[0], index]
+            yield Statement(node, phase, "scatter", reads, write, folds, waits_for=node.args[2:])
 
 
 def _read(node: Node) -> Access:

@@ -7,6 +7,7 @@ That is how `F.linear` keeps its weight. Summing across a vector's lanes makes t
 from __future__ import annotations
 
 from unpadded.backends.cpu.codegen import INT, POINTER, RANGE_BODY, Function, Module, Type, Value
+from unpadded.backends.cpu.codegen.elementwise import fold_each
 from unpadded.backends.cpu.runtime.gemm import Given, emit_shared
 from unpadded.backends.cpu.target import Target
 
@@ -66,19 +67,5 @@ def _emit_tiles(module: Module, element: Type, rows: int) -> Function:
             add_terms(p.k - vector.lanes, ~f.first_lanes(vector.lanes - rest, vector.lanes))
         for at, row_sums in enumerate(sums):
             address = p.c + (row + at) * p.c_row + column * itemsize
-            address.store(_totals([total.value for total in row_sums]))
+            address.store(fold_each(Value.__add__, [total.value for total in row_sums], 0))
     return f
-
-
-def _totals(vectors: list[Value]) -> Value:
-    """Lane `at` of the result is the sum of `vectors[at]`. Most shuffles stay within four lanes."""
-    lanes = vectors[0].type.lanes
-    evens = [start + at for start in range(0, lanes, 4) for at in (0, 2, lanes, lanes + 2)]
-    odds = [at + 1 for at in evens]
-    while len(vectors) > 1:
-        pairs = zip(vectors[::2], vectors[1::2], strict=True)
-        vectors = [a.shuffle(b, evens) + a.shuffle(b, odds) for a, b in pairs]
-    total = vectors[0]
-    while (half := total.type.lanes // 2) >= COLUMNS:
-        total = total.shuffle(0, range(half)) + total.shuffle(0, range(half, 2 * half))
-    return total

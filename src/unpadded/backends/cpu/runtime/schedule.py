@@ -2,7 +2,8 @@
 
 Each thread has a *part*: sequences of its own, so that it never waits for another. It takes them
 in groups of similar length. A *step* is one token from each sequence of a group that is still
-running, and every token has a *slot*, in the order of the steps.
+running, and every token has a *slot*, in the order of the steps. With groups of one, so many
+steps in a row can count as a single one, which is then called a *segment*.
 """
 
 from __future__ import annotations
@@ -36,9 +37,9 @@ class Tables(NamedTuple):
 
 
 def emit_schedule(module: Module) -> str:
-    """`schedule(buffer, offsets, sequences, tokens, parts, group size, reverse)`."""
-    f = module.function("schedule", POINTER, POINTER, INT, INT, INT, INT, INT)
-    buffer, offsets, count, tokens, parts, group_size, reverse = f.args
+    """`schedule(buffer, offsets, sequences, tokens, parts, group size, segment size, reverse)`."""
+    f = module.function("schedule", POINTER, POINTER, *[INT] * 6)
+    buffer, offsets, count, tokens, parts, group_size, segment_size, reverse = f.args
     tables = Tables.at(buffer, parts, tokens)
     waiting, slot, step = f.variable(count), f.variable(0), f.variable(0)
 
@@ -74,8 +75,9 @@ def emit_schedule(module: Module) -> str:
                 top = f.mark()
                 with f.when(length(group[running.value - 1]) <= time, then_jump_to=top):
                     running.value -= 1
-                tables.first_slots[step.value] = slot.value
-                step.value += 1
+                with f.when((time & (segment_size - 1)).eq(0)):
+                    tables.first_slots[step.value] = slot.value
+                    step.value += 1
                 with f.loop(running.value) as row:
                     sequence = group[row]
                     forwards, backwards = offsets[sequence] + time, offsets[sequence + 1] - 1 - time
