@@ -159,22 +159,24 @@ def test_checkpoints_work_along_an_outer_level():
 @every_backend
 def test_checkpoints_save_one_state_in_so_many(backend):
     def step(x, matrix):
-        matrix = torch.tanh(matrix + x.unsqueeze(1) * x.unsqueeze(2))
+        matrix = torch.tanh(matrix @ mix + x.unsqueeze(1) * x.unsqueeze(2))
         return matrix.sum(1), matrix
 
-    def saved_bytes(checkpoint):
+    def saved_bytes(checkpoint, lengths=(64, 50)):
         storages = {}
 
         def note(tensor):
             storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
             return tensor.detach()
 
-        xs, init = ragged(32, lengths=[64, 50]), randn(2, 32, 32)
+        xs, init = ragged(32, lengths=lengths), randn(len(lengths), 32, 32)
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             up.scan(step, xs, init, checkpoint=checkpoint, backend=backend)
         return sum(storage.nbytes() for storage in storages.values())
 
+    mix = randn(32, 32)
     assert saved_bytes(16) < saved_bytes(None) / 5
+    assert saved_bytes(4, [80, *[1] * 20]) < 1.5 * saved_bytes(4, [5] * 20)
 
 
 @every_backend

@@ -10,7 +10,7 @@ import torch
 import torch.utils.checkpoint
 
 from unpadded._torch import version_of
-from unpadded.backends.batch import Batch, inverse
+from unpadded.backends.batch import Batch, inverse, owners_of
 from unpadded.compiler.record import Arguments
 from unpadded.ragged.offsets import IndexArray, offsets_from_lengths
 from unpadded.steps.cache import guard_and_values
@@ -33,16 +33,27 @@ def without_empty_sequences(scan: Scan, batch: Batch, leaves: Arguments[Any]) ->
 
 
 def in_chunks(scan: Scan, steps: int, batch: Batch, leaves: Arguments[Any]) -> Results:
-    """Runs `scan` on so many steps at a time, and carries the state across."""
-    chunks, lengths = batch.times() // steps, np.diff(batch.offsets)
-    order, sizes = chunks.argsort(kind="stable"), np.bincount(chunks).tolist()
-    pieces = zip(*(split(x, sizes) for x in _rows(leaves.xs, order, batch)), strict=True)
-    states, outputs = leaves.states, []
-    for number, xs in enumerate(pieces):
-        chunk = _with_lengths(batch, (lengths - number * steps).clip(0, steps))
-        ys, states = without_empty_sequences(scan, chunk, Arguments(xs, states, leaves.statics))
+    """Runs `scan` on so many steps at a time, and carries the running sequences' states across."""
+    # Longest first, so that those still running are a prefix.
+    lengths = np.diff(batch.offsets)
+    order = (-lengths).argsort(kind="stable")
+    chunks, lengths, ranks = batch.times() // steps, lengths[order], inverse(order)
+    tokens, sizes = np.lexsort([ranks[owners_of(batch.offsets)], chunks]), np.bincount(chunks)
+    pieces = zip(*(split(x, sizes.tolist()) for x in _rows(leaves.xs, tokens, batch)), strict=True)
+    states, statics = (_rows(part, order, batch) for part in (leaves.states, leaves.statics))
+    outputs, finished = [], []
+    for xs in pieces:
+        if (running := np.count_nonzero(lengths)) < len(lengths):
+            # Copies, since a view would keep all the rows alive.
+            finished.append([state[running:].clone() for state in states])
+            states = [state[:running].clone() for state in states]
+            statics, lengths = [static[:running] for static in statics], lengths[:running]
+        taken = lengths.clip(max=steps)
+        ys, states = scan(_with_lengths(batch, taken), Arguments(xs, states, statics))
         outputs.append(ys)
-    return join(outputs, _index(inverse(order), batch)), states
+        lengths = lengths - taken
+    final = join([states, *reversed(finished)], _index(ranks, batch))
+    return join(outputs, _index(inverse(tokens), batch)), final
 
 
 def run_eagerly_twice(step: FlatStep, batch: Batch, leaves: Arguments[Any]) -> Results:
