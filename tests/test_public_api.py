@@ -64,6 +64,7 @@ API = {
         "flat_values",
         "flip(*args, **kwargs)",
         "from_arrow(column)",
+        "from_groups(values, ids)",
         "from_lengths(values, lengths)",
         "from_list(nested)",
         "from_mask(padded, mask, *, batch_first=True)",
@@ -116,7 +117,8 @@ API = {
         ),
         "SLSTMCell(input_size, hidden_size, *, num_heads=1)",
         "SRUCell(input_size, hidden_size, *, highway_bias=0.0)",
-        "convert(model)",
+        "convert(model, *, report=None)",
+        "revert(model)",
     ],
     "data": [
         (

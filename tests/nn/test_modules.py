@@ -1,4 +1,4 @@
-"""The layers as modules: saving, copying, replacing weights, and `convert`."""
+"""The layers as modules: saving, copying, and replacing weights."""
 
 import copy
 import io
@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import parametrizations, parametrize, prune
+from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
 
 import unpadded as up
@@ -120,36 +120,6 @@ def test_torch_compile_stays_out_of_a_layer(make):
     torch.compiler.reset()
     assert_close(torch.compile(model, backend=backend)(X), model(X))
     assert len(graphs) <= 2  # one on each side, and none from within
-
-
-def test_convert_keeps_objects_parameters_and_hooks():
-    model = nn.ModuleDict({"a": nn.LSTM(4, 5), "b": nn.ModuleList([nn.GRU(4, 5), nn.RNN(4, 5)])})
-    layers, weights, calls = [model.a, *model.b], list(model.parameters()), []
-    expected = model.a(X)
-    model.a.register_forward_hook(lambda *_: calls.append(1))
-    assert up.nn.convert(up.nn.convert(model)) is model
-    assert [type(layer) for layer in layers] == [up.nn.LSTM, up.nn.GRU, up.nn.RNN]
-    assert list(map(id, model.parameters())) == list(map(id, weights))
-    assert_close(model.a(X, lengths=[3, 3]), expected)
-    assert calls == [1]
-
-
-def test_convert_keeps_a_parametrization_and_spares_copies():
-    layer = parametrizations.weight_norm(nn.LSTM(4, 5), "weight_hh_l0")
-    twin = copy.deepcopy(layer)
-    up.nn.convert(layer)
-    assert isinstance(layer, up.nn.LSTM) and not isinstance(twin, up.nn.LSTM)
-    assert_close(layer(X, lengths=[3, 3]), twin(X))
-    assert type(parametrize.remove_parametrizations(layer, "weight_hh_l0")) is up.nn.LSTM
-
-
-def test_convert_warns_of_a_subclass():
-    class Custom(nn.GRU):
-        pass
-
-    with pytest.warns(UserWarning, match="left encoder as it is, because Custom"):
-        model = up.nn.convert(nn.ModuleDict({"encoder": Custom(4, 5)}))
-    assert type(model.encoder) is Custom
 
 
 class WithLengths(nn.Module):

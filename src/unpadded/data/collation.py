@@ -6,10 +6,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from unpadded.data.cells import read_cells, read_samples
 from unpadded.ragged import Ragged
+from unpadded.ragged.columns import NUMERIC, is_a, is_missing
+from unpadded.ragged.lists import CASTS
 
+_ARROW = ("Scalar", "Array", "ChunkedArray")  # whose strings are no use until they are converted
 _LISTS = (list, range)
-_NUMBERS = (int, float, complex, np.number, np.bool_)
+_NUMBERS = (int, float, complex, np.number, np.bool_, np.datetime64)
 
 
 def collate(samples: Sequence[Any]) -> Any:
@@ -27,12 +31,16 @@ def collate(samples: Sequence[Any]) -> Any:
     | number, or tensor of no axes | a `[batch]` tensor                                 |
     | anything else, such as a str | a list, as it was                                  |
 
+    A pandas, polars or Arrow column counts as an array or a list, and a table as a dict of columns.
+    Times become int64 counts of their own unit. `samples` may itself be a table of them.
+
     Empty lists say nothing of their content. If a field is empty in every sample, it gets one level
-    and torch's default dtype, so give such a field as a tensor.
+    and torch's default dtype, which `embedding` and `cross_entropy` then accept as ids.
     """
+    given, samples = samples, read_samples(samples)
     if not isinstance(samples, (list, tuple)):
         raise TypeError(
-            f"collate takes a list of samples, not {type(samples).__name__}. "
+            f"collate takes a list of samples, not {type(given).__name__}. "
             "Give the DataLoader a batch_size or a batch_sampler."
         )
     if not samples:
@@ -42,14 +50,15 @@ def collate(samples: Sequence[Any]) -> Any:
 
 def _collate(values: list[Any], field: str) -> Any:
     """`values` holds what each sample has at `field`, which is spelled as in `['words'][0]`."""
+    given, values = values, read_cells(values)
     first = next(_leaves(values), None)
     if isinstance(first, Mapping):
         return {key: _collate_field(values, key, first, field) for key in first}
     if isinstance(first, tuple):
         parts = [_collate_field(values, at, first, field) for at in range(len(first))]
         return type(first)(*parts) if hasattr(first, "_fields") else tuple(parts)
-    if not any(map(_is_numeric, _leaves(values))) and any(True for _ in _leaves(values)):
-        return values
+    if not any(map(_is_numeric, _leaves(values))) and _is_text_or_other(values):
+        return values if any(is_a(cell, "pyarrow", *_ARROW) for cell in given) else given
     are_numbers = all(map(_is_number, values))
     try:
         if are_numbers:
@@ -97,8 +106,17 @@ def _has_same_fields(value: Any, model: Any) -> bool:
 
 def _is_numeric(value: Any) -> bool:
     if isinstance(value, np.ndarray):
-        return value.dtype.kind in "biufc"
+        return value.dtype.kind in NUMERIC
     return isinstance(value, (*_NUMBERS, Tensor, Ragged))
+
+
+def _is_text_or_other(values: list[Any]) -> bool:
+    """Of a field with no number in it: whether it is no failed attempt at a sequence of them."""
+    if not any(isinstance(value, _LISTS) for value in values):
+        return True
+    one_of_each_type = {type(leaf): leaf for leaf in _leaves(values)}.values()
+    present = [leaf for leaf in one_of_each_type if not is_missing(leaf)]
+    return bool(present) and not any(isinstance(leaf, tuple(CASTS)) for leaf in present)
 
 
 def _is_number(value: Any) -> bool:

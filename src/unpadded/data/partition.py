@@ -6,6 +6,8 @@ import heapq
 from collections.abc import Sequence
 from itertools import pairwise
 
+import numpy as np
+
 Batch = list[int]
 Round = list[Batch]
 
@@ -14,8 +16,16 @@ class Partitioner:
     """Once it is built, it can partition the sequences in any order: no later epoch fails."""
 
     def __init__(self, lengths: Sequence[int], max_tokens: int, ranks: int) -> None:
+        if len(lengths) < ranks:
+            raise ValueError(
+                f"There are too few sequences: {len(lengths)}, for a world_size of {ranks}. "
+                "Every rank needs at least one."
+            )
         self._lengths, self._max_tokens, self._ranks = lengths, max_tokens, ranks
         self._shared = self._find_shared_batches()
+
+    def for_ranks(self, ranks: int) -> Partitioner:
+        return Partitioner(self._lengths, self._max_tokens, ranks)
 
     def partition(self, order: Sequence[int]) -> list[Round]:
         """Rounds that follow `order`, with no batch empty or over the budget."""
@@ -24,6 +34,26 @@ class Partitioner:
             rounds = self._singly(order)
         else:
             rounds = [self._balance(order[start:stop]) for start, stop in pairwise(cuts)]
+        return self._assign(rounds, order)
+
+    def repartition(self, model: list[Round], random: np.random.RandomState) -> list[Round]:
+        """As many rounds as `model` has, drawn at random.
+
+        Longest first packs tightest, but always alike. So the lengths are blurred, and less so
+        each time that the batches do not fit. At worst, the model's own are put in a new order.
+        """
+        count, lengths = len(model) * self._ranks, np.array(self._lengths)
+        order = random.permutation(len(lengths))
+        for blur in (1.0, 0.25, 0.0):
+            blurred = lengths[order] * random.uniform(1 - blur, 1 + blur, len(order))
+            batches = self._spread(order[np.argsort(-blurred, kind="stable")].tolist(), count)
+            if max(map(self._tokens, batches)) <= self._max_tokens:
+                batches = [batches[at] for at in random.permutation(count)]
+                return self._assign(self._in_rounds(batches), order.tolist())
+        return self._assign([[*model[at]] for at in random.permutation(len(model))], order.tolist())
+
+    def _assign(self, rounds: list[Round], order: Sequence[int]) -> list[Round]:
+        """Puts the batches of each round in the order of the ranks that get them."""
         places = {sequence: at for at, sequence in enumerate(order)}
         totals, assigned = [0] * self._ranks, []
         for batches in rounds:
@@ -55,24 +85,28 @@ class Partitioner:
 
     def _balance(self, sequences: Sequence[int]) -> Round:
         # Longest first is nearly always more even, but only the given order is sure to fit.
-        batches = self._spread(sorted(sequences, key=self._lengths.__getitem__, reverse=True))
+        longest_first = sorted(sequences, key=self._lengths.__getitem__, reverse=True)
+        batches = self._spread(longest_first, self._ranks)
         fits = max(map(self._tokens, batches)) <= self._max_tokens
-        return batches if fits else self._spread(sequences)
+        return batches if fits else self._spread(sequences, self._ranks)
 
-    def _spread(self, sequences: Sequence[int]) -> Round:
+    def _spread(self, sequences: Sequence[int], count: int) -> list[Batch]:
         """Each goes to the batch with the fewest tokens, and among those the fewest sequences."""
-        batches: Round = [[] for _ in range(self._ranks)]
-        loads = [(0, 0, at) for at in range(self._ranks)]
+        batches: list[Batch] = [[] for _ in range(count)]
+        loads = [(0, 0, at) for at in range(count)]
         for sequence in sequences:
-            tokens, count, at = loads[0]
+            tokens, size, at = loads[0]
             batches[at].append(sequence)
-            heapq.heapreplace(loads, (tokens + self._lengths[sequence], count + 1, at))
+            heapq.heapreplace(loads, (tokens + self._lengths[sequence], size + 1, at))
         return batches
 
     def _singly(self, order: Sequence[int]) -> list[Round]:
         """The last resort: each sequence alone, but for the few that have to share a batch."""
         shared = {sequence: batch for batch in self._shared for sequence in batch}
         batches = [shared.get(s, [s]) for s in order if s not in shared or shared[s][0] == s]
+        return self._in_rounds(batches)
+
+    def _in_rounds(self, batches: list[Batch]) -> list[Round]:
         return [batches[at : at + self._ranks] for at in range(0, len(batches), self._ranks)]
 
     def _find_shared_batches(self) -> list[Batch]:

@@ -61,9 +61,10 @@ def read_input(
 def check_width(tokens: Tensor, input_size: int) -> None:
     if tokens.shape[1:] != (input_size,):
         found = tokens.shape[1] if tokens.dim() == 2 else f"tokens of shape {[*tokens.shape[1:]]}"
+        axes = f" The flat input must have 2 dimensions, got {tokens.dim()}." * (tokens.dim() != 2)
         raise SequenceError(
             f"input.size(-1) must be equal to input_size. Expected {input_size}, got {found}. "
-            "Each token must be one vector of input_size features."
+            f"Each token must be one vector of input_size features.{axes}"
         )
 
 

@@ -29,7 +29,7 @@ from unpadded.nn.graphs import (
 )
 from unpadded.nn.inputs import Input, check_width, read_input, stored_tensor
 from unpadded.nn.stacking import run_stack
-from unpadded.nn.states import checked_state, stack_rows
+from unpadded.nn.states import checked_pair, checked_state, stack_rows
 from unpadded.nn.steps import Pair
 from unpadded.nn.streaming import Stack
 from unpadded.ragged import Ragged, packing
@@ -131,8 +131,10 @@ def _forward(
     if is_dense and is_tracing_lengths(lengths):
         return through_a_pack(layer, torch_forward, input, hx, lengths)
     if is_dense and stored.dim() not in (2, 3):
+        name = layer.mode.partition("_")[0]
+        found = f"{stored.dim()}D tensor" if name == "RNN" else f"{stored.dim()}D"
         raise SequenceError(
-            f"{type(layer).__name__}: Expected input to be 2D or 3D, got {stored.dim()}D instead. "
+            f"{name}: Expected input to be 2D or 3D, got {found} instead. "
             "It must be [steps, features], or a batch of those."
         )
 
@@ -144,13 +146,13 @@ def _forward(
         if not is_dense:  # torch takes a pack, its width and its state on trust
             batch = len(packing.read_layout(input).order)
             check_width(stored, layer.input_size)
-            _given_states(layer, hx, batch, True, dtype)
+            _given_states(layer, hx, batch, True, first)
         return torch_forward(input, hx)
 
     xs, restore, is_batched = read_input(input, lengths, layer.batch_first)
     tokens, batch = xs.flat_values, sequences_in(xs)
     check_width(tokens, layer.input_size)
-    states = None if hx is None else _given_states(layer, hx, batch, is_batched, dtype)
+    states = None if hx is None else _given_states(layer, hx, batch, is_batched, first)
     if is_onnx:
         states = states or [*map(tokens.new_zeros, _state_shapes(layer, batch))]
         output, finals = as_onnx_layers(layer, input, lengths, xs, restore, states)
@@ -202,7 +204,8 @@ def _checked_dtype(tokens: Tensor, weight: Tensor) -> torch.dtype:
     ):
         raise SequenceError(
             f"RNN input dtype ({tokens.dtype}) does not match weight dtype ({weight.dtype}). "
-            "Cast the input or the layer, and embed token ids first."
+            f"Convert input: input.to({weight.dtype}), or convert model: model.to({tokens.dtype}). "
+            "Embed token ids first."
         )
     if tokens.device != weight.device:
         raise SequenceError(
@@ -219,16 +222,19 @@ def _state_shapes(layer: nn.RNNBase, batch: int) -> list[tuple[int, int, int]]:
 
 
 def _given_states(
-    layer: nn.RNNBase, hx: Any, batch: int, is_batched: bool, dtype: torch.dtype
+    layer: nn.RNNBase, hx: Any, batch: int, is_batched: bool, weight: Tensor
 ) -> list[Tensor] | None:
     if hx is None:
         return None
-    shapes = _state_shapes(layer, batch)
+    shapes, dtype = _state_shapes(layer, batch), weight.dtype
     if layer.mode != "LSTM":
-        return [checked_state(hx, "hidden", shapes[0], is_batched, dtype)]
-    # torch only indexes hx, so h and c stacked in one tensor work too.
-    is_stacked = isinstance(hx, Tensor) and hx.dim() == 3 + is_batched
-    if not (is_stacked or isinstance(hx, (tuple, list))) or len(hx) != 2:
-        found = f"{len(hx)} values" if isinstance(hx, (tuple, list)) else type(hx).__name__
-        raise TypeError(f"The state of an LSTM must be a pair (h, c), not {found}.")
-    return [checked_state(hx[at], f"hidden[{at}]", shapes[at], is_batched, dtype) for at in (0, 1)]
+        states = [checked_state(hx, "hidden", shapes[0], is_batched, dtype)]
+    else:
+        states = checked_pair(hx, shapes, is_batched, dtype)
+    for state in states:
+        if not (state.is_cpu and weight.is_cpu) and state.device != weight.device:
+            raise SequenceError(
+                "Input and hidden tensors are not at the same device, found input tensor at "
+                f"{weight.device} and hidden tensor at {state.device}. Move the state."
+            )
+    return states

@@ -10,10 +10,6 @@ from torch import Tensor
 Array: TypeAlias = NDArray[Any]
 
 
-def as_tensor(given: Tensor | Array) -> Tensor:
-    return from_array(given) if isinstance(given, np.ndarray) else given
-
-
 def from_array(array: Array) -> Tensor:
     """A tensor that shares the array's memory, or a copy where torch cannot."""
     if array.dtype.kind not in "biufc":

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from types import EllipsisType
-from typing import Any, SupportsIndex, overload
+from typing import Any, SupportsIndex, cast, overload
 
 import numpy as np
 import torch
@@ -18,9 +18,12 @@ from torch.nn.utils.rnn import PackedSequence
 from unpadded._torch import assume, is_functional
 from unpadded._tracing import is_graphing, one_node
 from unpadded.ragged import arrow, interop, packing, saving, traced
-from unpadded.ragged.arrays import Array, as_tensor, from_array
+from unpadded.ragged.arrays import Array
+from unpadded.ragged.callers import is_lightning, package_of
+from unpadded.ragged.columns import cells_of, is_table, matrix_of, plain
 from unpadded.ragged.flat import Flat
-from unpadded.ragged.lists import flatten_lists
+from unpadded.ragged.groups import group_rows
+from unpadded.ragged.lists import flatten_lists, read_array
 from unpadded.ragged.masks import unmask
 from unpadded.ragged.methods import TensorMethods
 from unpadded.ragged.offsets import (
@@ -81,7 +84,7 @@ class Ragged(TensorMethods):
 
     @staticmethod
     def from_list(nested: Sequence[Any]) -> Ragged:
-        """Copies a list of sequences, each a tensor, an array, a list or a `Ragged`.
+        """Copies a list of sequences, each a tensor, an array, a list, a column or a `Ragged`.
 
         >>> Ragged.from_list([torch.zeros(4, 8), torch.zeros(2, 8)]).shape
         (2, None, 8)
@@ -102,11 +105,10 @@ class Ragged(TensorMethods):
         >>> Ragged.from_lengths(torch.arange(4), [3, 0, 1]).tolist()
         [[0, 1, 2], [], [3]]
         """
-        if isinstance(values, np.ndarray):
-            values = from_array(values)
+        tokens = values if isinstance(values, Tensor) else _read_values(values, "values")
         if is_graphing():
-            return Ragged(values, traced.offsets_of(traced.read(lengths, "lengths")))
-        return unchecked(values, offsets_tensor(lengths, _checked_length(values)))
+            return Ragged(tokens, traced.offsets_of(traced.read(lengths, "lengths")))
+        return unchecked(tokens, offsets_tensor(lengths, _checked_length(tokens)))
 
     @staticmethod
     def from_offsets(values: Tensor | Ragged | Array, offsets: Integers) -> Ragged:
@@ -115,9 +117,31 @@ class Ragged(TensorMethods):
         >>> Ragged.from_offsets(torch.arange(4), [0, 3, 3, 4]).tolist()
         [[0, 1, 2], [], [3]]
         """
-        if isinstance(values, np.ndarray):
-            values = from_array(values)
-        return unchecked(values, _own_offsets(offsets, values))
+        tokens = values if isinstance(values, Tensor) else _read_values(values, "values")
+        return unchecked(tokens, _own_offsets(offsets, tokens))
+
+    @staticmethod
+    def from_groups(values: Any, ids: Any) -> Ragged:
+        """Copies a long table: one sequence for each id, in order of first appearance.
+
+        >>> Ragged.from_groups(torch.arange(5), ["b", "a", "b", "c", "a"]).tolist()
+        [[0, 2], [1, 4], [3]]
+
+        The rows of an id keep their order, and need not be adjacent.
+
+        Args:
+            values: A row for each id: a tensor, an array, a list, a `Ragged`, a column, or a table
+                whose columns become the features.
+            ids: Numbers, strings or tuples, in a list, tensor, array or column. In a table, all
+                the columns together are the id. A missing one is an error.
+        """
+        values = cells_of(values)
+        if isinstance(values, (list, tuple, range)):
+            values = _read_cells(values, "values")
+        values = _read_values(values, "values")
+        order, offsets = group_rows(ids, _checked_length(values))
+        flat = values._flat() if isinstance(values, Ragged) else Flat(values)
+        return _ragged(flat.take(order).under(offsets))
 
     @staticmethod
     @one_node
@@ -137,7 +161,7 @@ class Ragged(TensorMethods):
         `[document, sentence*]` of word counts unpads a `[document, sentence, word, ...]` tensor.
         """
         check_side(padding_side)
-        padded = as_tensor(padded)
+        padded = cast(Tensor, _read_values(padded, "padded"))
         if is_graphing():
             counts = lengths._flat() if isinstance(lengths, Ragged) else lengths
             return _ragged(unpad_in_graph(padded, counts, batch_first, padding_side))
@@ -163,7 +187,8 @@ class Ragged(TensorMethods):
 
         Each further axis of the mask is a further level, without its empty sequences.
         """
-        return _ragged(unmask(as_tensor(padded), as_tensor(mask), batch_first))
+        tokens, real = _read_values(padded, "padded"), _read_values(mask, "mask")
+        return _ragged(unmask(tokens, real, batch_first))
 
     @staticmethod
     def from_packed(packed: PackedSequence) -> Ragged:
@@ -179,7 +204,10 @@ class Ragged(TensorMethods):
 
     @staticmethod
     def from_arrow(column: Any) -> Ragged:
-        """An Arrow list column: a list is a level, and a fixed-size list a feature axis."""
+        """An Arrow list column: a list is a level, and a fixed-size list a feature axis.
+
+        A pandas or polars `Series` will do too. Times become int64 counts of the column's own unit.
+        """
         return _nest(*arrow.from_arrow(column))
 
     @property
@@ -244,7 +272,15 @@ class Ragged(TensorMethods):
         return self.__torch_function__(Tensor.__getitem__, (), (self, index))
 
     def __iter__(self) -> Iterator[Tensor | Ragged]:
-        return iter((self,) if is_subscripting(sys._getframe().f_back) else self.unbind())
+        caller = sys._getframe().f_back
+        if is_lightning(caller, "extract_batch_size"):  # which takes the first tensor's length
+            return iter((self.lengths,))
+        if package_of(caller) == "torchinfo":
+            raise TypeError(
+                "torchinfo needs a size for every axis, which a Ragged lacks. Give it "
+                "r.to_padded(), or leave out the input to count the parameters alone."
+            )
+        return iter((self,) if is_subscripting(caller) else self.unbind())
 
     def unbind(self, dim: int = 0) -> tuple[Tensor | Ragged, ...]:
         """Every outermost sequence, or every slice of a feature axis, as views of the tokens."""
@@ -379,6 +415,19 @@ class Ragged(TensorMethods):
         return f"Ragged({head}, values={values})"
 
 
+def _assign(ragged: Ragged, name: str, value: Any) -> None:
+    """Lightning casts a batch by assigning to each field of its own copy. As with `tree_map`, only
+    the tokens change.
+    """
+    if not is_lightning(sys._getframe(1), "apply_to_collection"):
+        _assign_to_frozen(ragged, name, value)
+    elif name == "values":
+        check_offsets(checked_offsets(ragged), _checked_length(value))
+        object.__setattr__(ragged, name, value)
+
+
+_assign_to_frozen = Ragged.__setattr__
+Ragged.__setattr__ = _assign  # type: ignore[assignment]  # a frozen dataclass may not define it
 # Saved files name the class by its public path, which outlives any move of this file.
 Ragged.__module__ = "unpadded"
 torch.serialization.add_safe_globals([Ragged])
@@ -411,6 +460,26 @@ def _own_offsets(given: Integers, values: Tensor | Ragged) -> Tensor:
         return traced.checked_offsets(traced.read(given, "offsets"), _checked_length(values))
     check_offsets(offsets := read_integers(given, "offsets"), _checked_length(values))
     return torch.from_numpy(offsets)
+
+
+def _read_values(given: Any, name: str) -> Any:
+    """An array, a column or a table as tokens. Anything else is left for the caller to check."""
+    if isinstance(given, (Tensor, Ragged)):
+        return given
+    values = plain(given)
+    if is_table(values):
+        values = matrix_of(values)
+    if isinstance(values, np.ndarray):
+        return read_array(values, name)
+    return given if values is given else _read_cells(values, name)
+
+
+def _read_cells(cells: Sequence[Any], name: str) -> Tensor | Ragged:
+    try:
+        return Ragged.from_list([cells]).values
+    except (TypeError, ValueError) as error:
+        error.args = (str(error).replace("nested[0]", name),)
+        raise
 
 
 def _checked_length(values: object) -> int:

@@ -1,6 +1,8 @@
 """Reading nested Python lists as flat tokens and the lengths of each level."""
 
+import datetime
 from collections.abc import Sequence
+from decimal import Decimal
 from itertools import chain
 from typing import Any, NoReturn
 
@@ -8,23 +10,36 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unpadded.ragged.arrays import from_array
+from unpadded.ragged.arrays import Array, from_array
+from unpadded.ragged.columns import cells_of, first_missing, is_table, matrix_of, plain
 from unpadded.ragged.methods import TensorMethods
 from unpadded.ragged.offsets import path_of
 
 _LISTS = (list, tuple, range)
 _ARRAYS = (Tensor, np.ndarray)
-_NUMBERS = (int, float, complex, np.number, np.bool_)
+_NUMBERS = (int, float, complex, np.number, np.bool_, np.datetime64)
+_TIMES = (np.datetime64, np.timedelta64)
 
 Levels = list[list[int]]
 
 MAX_LEVELS = 64
+# Values that stand for numbers, though only the caller can say for which.
+CASTS = {
+    (datetime.date, datetime.time, datetime.timedelta): (
+        "It has no unit. Cast the column to int64, or read it as NumPy or Arrow, which keep one."
+    ),
+    (Decimal,): "Cast the column to float64 or to an integer type.",
+}
 
 
-def flatten_lists(nested: Sequence[Any]) -> tuple[Tensor, Levels]:
+def flatten_lists(nested: Any) -> tuple[Tensor, Levels]:
     """The tokens of `nested`, and the lengths of each ragged level, outermost first."""
+    given, nested = nested, cells_of(nested)
+    if isinstance(nested, np.ndarray) and nested is not given:  # a column of equal lengths
+        nested = list(nested)
     if not isinstance(nested, _LISTS):
         hint = " For a dense batch, use Ragged.from_padded." if isinstance(nested, _ARRAYS) else ""
+        hint = " Pick one column, or use Ragged.from_groups." if is_table(nested) else hint
         raise TypeError(f"from_list takes a list of sequences, not {type(nested).__name__}.{hint}")
     if len(nested) == 0:
         return torch.empty(0), [[]]
@@ -36,15 +51,28 @@ def flatten_lists(nested: Sequence[Any]) -> tuple[Tensor, Levels]:
     return _flatten(nested, [])
 
 
+def read_array(array: Array, name: str) -> Tensor:
+    """`from_array`, with times as int64 counts of their own unit."""
+    if not _is_time(array):
+        return from_array(array)
+    if np.isnat(array).any():
+        raise _missing_time(array, name)
+    return from_array(array.astype(np.int64))
+
+
 def _flatten(items: Sequence[Any], above: Levels) -> tuple[Tensor, Levels]:
     """Reads one level: `items` is the content of all the lists of the level above, in order."""
     if len(above) > MAX_LEVELS:
         raise ValueError(f"A Ragged has at most {MAX_LEVELS} levels, but these lists nest deeper.")
     types = set(map(type, items))
-    if all(issubclass(found, _NUMBERS) for found in types):
+    if all(issubclass(found, _NUMBERS) and not issubclass(found, _TIMES) for found in types):
         return _read_numbers(items, above), above
+    if not all(issubclass(found, (*_LISTS, Tensor, TensorMethods)) for found in types):
+        items = _without_times(list(map(_read_cell, items)), above)
     kinds = set(map(_kind, items))
     if kinds == {"number"}:
+        if all(isinstance(item, _NUMBERS) for item in items):
+            return _read_numbers(items, above), above
         tokens = [torch.as_tensor(item).unsqueeze(0) for item in items]
         return _concatenate(tokens, above), above
     if kinds <= {"list", "empty list"}:
@@ -54,6 +82,38 @@ def _flatten(items: Sequence[Any], above: Levels) -> tuple[Tensor, Levels]:
     if kinds <= {"Ragged", "empty list"}:
         return _join_ragged(items, above)
     _refuse_mixture(items, above)
+
+
+def _read_cell(item: Any) -> Any:
+    item = plain(item)
+    return matrix_of(item) if is_table(item) else item
+
+
+def _without_times(items: list[Any], above: Levels) -> list[Any]:
+    """`items` with their times as integers, which must all count the same unit."""
+    times = {at: item for at, item in enumerate(items) if _is_time(item)}
+    if not times:
+        return items
+    first = max(times, key=lambda at: times[at].size > 0)
+    for at, item in enumerate(items):
+        if at in times and np.isnat(item).any():
+            raise _missing_time(item, _path(at, above))
+        has_tokens = _kind(item) == "number" or (_kind(item) and len(item) > 0)
+        if has_tokens and (at not in times or item.dtype != times[first].dtype):
+            raise ValueError(
+                f"{_path(first, above)} has dtype {times[first].dtype} but {_path(at, above)} has "
+                f"{getattr(item, 'dtype', 'none')}. Cast the times to one unit."
+            )
+    return [item.astype(np.int64) if at in times else item for at, item in enumerate(items)]
+
+
+def _is_time(item: object) -> bool:
+    return isinstance(item, (np.ndarray, np.generic)) and item.dtype.kind in "mM"
+
+
+def _missing_time(times: Array, name: str) -> ValueError:
+    path = "".join(f"[{at}]" for at in np.argwhere(np.isnat(times))[0])
+    return ValueError(f"{name}{path} is a missing time (NaT). Fill or drop it first.")
 
 
 def _join_ragged(items: Sequence[Any], above: Levels) -> tuple[Tensor, Levels]:
@@ -128,10 +188,14 @@ def _refuse_mixture(items: Sequence[Any], above: Levels) -> NoReturn:
     kinds = list(map(_kind, items))
     if None in kinds:
         at = kinds.index(None)
-        raise TypeError(
-            f"{_path(at, above)} is of type {type(items[at]).__name__}. "
-            "from_list takes lists, tensors, arrays, Raggeds and numbers."
-        )
+        advice = "from_list takes lists, tensors, arrays, columns, Raggeds and numbers."
+        advice = next((cast for kind, cast in CASTS.items() if isinstance(items[at], kind)), advice)
+        if (missing := first_missing(items)) is not None:
+            at, advice = missing, "A Ragged has no missing values. Fill or drop them first."
+        raise TypeError(f"{_path(at, above)} is of type {type(items[at]).__name__}. {advice}")
+    for at, item in enumerate(items):  # a column is read as a list when it lacks a value
+        if kinds[at] == "list" and (missing := first_missing(item)) is not None:
+            raise TypeError(f"{_path(at, above)}[{missing}] is missing. Fill or drop it first.")
     if "number" in kinds:
         number = kinds.index("number")
         sequence = next(at for at, kind in enumerate(kinds) if kind != "number")

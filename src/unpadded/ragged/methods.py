@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,6 +11,7 @@ from typing import Any, NoReturn, Protocol, TypeVar, cast
 from torch import Tensor
 
 from unpadded._tracing import is_dynamo_compiling, one_node
+from unpadded.ragged.callers import package_of
 from unpadded.ragged.flat import Flat
 from unpadded.ragged.ops.axes import Function
 from unpadded.ragged.ops.refusals import refusal
@@ -161,6 +163,8 @@ class TensorMethods:
     @property
     def data(self) -> Any:
         flat = self._flat()
+        if not is_dynamo_compiling() and package_of(sys._getframe(1)) == "torchinfo":
+            return flat.tokens.data  # it multiplies the sizes, as it does those of a pack's data
         return self._from_flat(flat.with_tokens(flat.tokens.data))
 
     @property

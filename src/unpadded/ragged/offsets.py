@@ -15,6 +15,7 @@ from torch import Tensor
 
 from unpadded._torch import is_functional
 from unpadded._tracing import check_readable
+from unpadded.ragged.columns import cells_of, first_missing, plain
 
 IndexArray: TypeAlias = NDArray[np.int64]
 Integers: TypeAlias = Sequence[int] | Tensor | NDArray[np.integer[Any]]
@@ -29,10 +30,14 @@ def read_integers(given: Integers, name: str) -> IndexArray:
         return _read_items(given, name)
     if isinstance(given, Tensor):
         return _read_tensor(given, name)
-    if isinstance(given, np.ndarray):
+    if isinstance(given, np.ma.MaskedArray) and given.ndim == 1:
+        return _read_items(given.tolist(), name)
+    if isinstance(given, np.ndarray) and (given.dtype.kind != "O" or given.ndim != 1):
         return _read_array(given, name)
+    if (cells := cells_of(given)) is not given:
+        return read_integers(cells, name)
     raise TypeError(
-        f"{name} must be a list, tensor or array of integers, not {type(given).__name__}."
+        f"{name} must be a list, tensor, array or column of integers, not {type(given).__name__}."
     )
 
 
@@ -123,6 +128,8 @@ def _decreases(offsets: IndexArray) -> bool:
 
 def _read_items(items: Sequence[Any], name: str) -> IndexArray:
     if set(map(type, items)) != {int}:
+        if (missing := first_missing(items)) is not None:
+            raise TypeError(f"{name}[{missing}] is missing, but must be an integer.")
         items = [_read_item(item, f"{name}[{at}]") for at, item in enumerate(items)]
     try:
         return np.fromiter(items, np.int64, len(items))
@@ -132,6 +139,7 @@ def _read_items(items: Sequence[Any], name: str) -> IndexArray:
 
 
 def _read_item(item: object, name: str) -> int:
+    item = item if isinstance(item, (int, Tensor, np.generic)) else plain(item)
     if isinstance(item, (Tensor, np.ndarray, np.generic)) and item.ndim == 0:
         item = item.item()
     if isinstance(item, bool) or not isinstance(item, int):

@@ -99,7 +99,8 @@ def check_packable(lengths: IndexArray, enforce_sorted: bool) -> None:
         raise SequenceError(
             "`lengths` array must be sorted in decreasing order when `enforce_sorted` is True, but "
             f"sequence {at_rise - 1} has length {lengths[at_rise - 1]} and sequence {at_rise} has "
-            f"length {lengths[at_rise]}. Pass `enforce_sorted=False` to pack them in any order."
+            f"length {lengths[at_rise]}. You can pass `enforce_sorted=False` to pack them in any "
+            "order."
         )
 
 
@@ -131,7 +132,7 @@ def read_layout(packed: PackedSequence) -> PackedLayout:
 def _read_batch_sizes(packed: PackedSequence) -> IndexArray:
     sizes = view_integers(packed.batch_sizes, "batch_sizes")
     if len(sizes) == 0:
-        raise SequenceError("batch_sizes is empty, but a PackedSequence has at least one step.")
+        raise SequenceError("batch_sizes can not be empty: a PackedSequence has at least one step.")
     if at := first_rise(sizes):
         raise SequenceError(
             f"batch_sizes must never increase, but batch_sizes[{at - 1}] is {sizes[at - 1]} and "

@@ -96,7 +96,7 @@ def batch_major(padded: Tensor, depth: int, batch_first: bool) -> Tensor:
 
 def check_side(side: str) -> None:
     if side not in ("left", "right"):
-        raise SequenceError(f'padding_side must be "left" or "right", not {side!r}.')
+        raise SequenceError(f"Expected padding_side to be one of left or right, but got {side}.")
 
 
 def check_count(count: int, batch: int, steps: int, batch_first: bool) -> None:

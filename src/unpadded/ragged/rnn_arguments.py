@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from unpadded.errors import SequenceError
+from unpadded.ragged.columns import cells_of
 from unpadded.ragged.integers import view_integers
 from unpadded.ragged.offsets import IndexArray, Integers, read_integers
 from unpadded.ragged.padding import check_count, check_longest, check_padding_value
@@ -44,9 +45,11 @@ def read_lengths(given: Integers, padded: Tensor, batch_first: bool) -> IndexArr
     try:
         lengths = np.ascontiguousarray(view_integers(given, "lengths"))
     except TypeError:
-        lengths = read_integers(_whole_numbers(given), "lengths")
+        lengths = read_integers(_whole_numbers(cells_of(given)), "lengths")
     except ValueError as error:
-        raise SequenceError(*error.args) from None
+        is_shape = isinstance(given, Tensor) and given.ndim != 1
+        phrase = " The 'lengths' argument should be a 1D CPU int64 tensor, or the like." * is_shape
+        raise SequenceError(f"{error}{phrase}") from None
     batch, steps = (shape[0], shape[1]) if batch_first else (shape[1], shape[0])
     check_count(len(lengths), batch, steps, batch_first)
     check_longest(lengths, steps)

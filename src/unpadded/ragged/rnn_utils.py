@@ -13,7 +13,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils import rnn as blocks
+from torch.nn.utils import rnn
 from torch.nn.utils.rnn import PackedSequence
 
 from unpadded.errors import SequenceError
@@ -35,6 +35,11 @@ __all__ = [
     "unpad_sequence",
 ]
 
+# torch's functions as they are now, since a program may go on to put these in their place.
+_ORIGINALS = {name: getattr(rnn, name) for name in __all__}
+_pad_blocks, _pack_blocks = rnn.pad_sequence, rnn.pack_padded_sequence
+_pad_packed_blocks = rnn.pad_packed_sequence
+
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
@@ -44,7 +49,7 @@ def _traceable(utility: Callable[_Arguments, _Result]) -> Callable[_Arguments, _
 
     `torch.jit.trace` would record them as constants, so it gets torch's own utility.
     """
-    original = getattr(blocks, utility.__name__)
+    original = _ORIGINALS[utility.__name__]
     is_tracing = cast(Any, torch.jit).is_tracing  # public, but missing from torch.jit.__all__
 
     @wraps(utility)
@@ -79,7 +84,7 @@ def pad_sequence(
         offsets = offsets_from_lengths(np.array(lengths, np.int64))
         side = cast(Side, padding_side)
         return pad(_concatenate(sequences), [offsets], value, batch_first, None, side).contiguous()
-    return blocks.pad_sequence(list(sequences), batch_first, value, padding_side)
+    return _pad_blocks(list(sequences), batch_first, value, padding_side)
 
 
 @_traceable
@@ -111,16 +116,17 @@ def pack_sequence(sequences: Iterable[Tensor], enforce_sorted: bool = True) -> P
     """
     sequences, counts = read_sequences(sequences)
     lengths = np.array(counts, np.int64)
-    check_packable(lengths, enforce_sorted)
     first, steps = sequences[0], max(counts)
+    if steps:  # or there is nothing to pack, which torch has other words for
+        check_packable(lengths, enforce_sorted)
     _check_not_empty(first)
     cells = len(counts) * steps
     calls, rows = _padding_work(len(counts), cells, _trains(first))
     calls += steps if _trains(first) else 0  # torch's backward pass makes a call for each step
     if _index_pays(sum(counts), _row_bytes(first, 1), calls, rows + cells):
         return plan_layout(lengths, first.device, enforce_sorted).pack(_concatenate(sequences))
-    padded = blocks.pad_sequence(list(sequences))
-    return blocks.pack_padded_sequence(padded, torch.from_numpy(lengths), False, enforce_sorted)
+    padded = _pad_blocks(list(sequences))
+    return _pack_blocks(padded, torch.from_numpy(lengths), False, enforce_sorted)
 
 
 @_traceable
@@ -155,9 +161,7 @@ def pack_padded_sequence(
     if _index_pays(tokens, _row_bytes(input, 2), calls, rows) and input.is_contiguous():
         layout = plan_layout(checked, input.device, enforce_sorted)
         return layout.wrap(take_rows(input.flatten(0, 1), _cells(layout, steps, batch_first)))
-    return blocks.pack_padded_sequence(
-        input, torch.from_numpy(checked), batch_first, enforce_sorted
-    )
+    return _pack_blocks(input, torch.from_numpy(checked), batch_first, enforce_sorted)
 
 
 @_traceable
@@ -191,7 +195,7 @@ def pad_packed_sequence(
     if _beyond_double(value) or _index_pays(tokens, _row_bytes(data, 1), calls, rows):
         padded = _pad_by_index(data, layout, steps, batch_first, value)
         return padded, torch.from_numpy(layout.lengths)
-    return blocks.pad_packed_sequence(sequence, batch_first, value, total_length)
+    return _pad_packed_blocks(sequence, batch_first, value, total_length)
 
 
 @_traceable

@@ -11,6 +11,7 @@ from unpadded.ragged.arrays import from_array
 from unpadded.ragged.flat import Flat
 from unpadded.ragged.offsets import IndexArray, read_integers
 from unpadded.ragged.ops.axes import Function
+from unpadded.ragged.ops.layers import as_ids
 from unpadded.ragged.ops.pointwise import call_aligned
 from unpadded.ragged.ops.steps import (
     forward_stride,
@@ -145,5 +146,5 @@ def _by_ragged(input: Flat | Tensor, items: list[Any]) -> Flat:
         raise TypeError("A tensor takes Ragged indices only by themselves: table[:, 0][ids].")
     if any(item.tokens.dtype in (torch.bool, torch.uint8) for item in items):
         raise TypeError("A ragged mask does not fit a dense tensor. Use Ragged.from_mask.")
-    deepest, found = call_aligned(lambda *indices: input[indices], items, {})
+    deepest, found = call_aligned(lambda *indices: input[indices], [*map(as_ids, items)], {})
     return deepest.with_tokens(found)

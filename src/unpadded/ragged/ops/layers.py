@@ -20,6 +20,16 @@ def per_token(features: int, func: Function, input: Any, *args: Any, **kwargs: A
     return rewrap(input, func(input.tokens, *args, **kwargs))
 
 
+def by_id(func: Function, input: Any, *args: Any, **kwargs: Any) -> Any:
+    return per_token(0, func, as_ids(input), *args, **kwargs)
+
+
+def as_ids(ids: Any) -> Any:
+    """Lists that are all empty give floats, through no choice of the caller's."""
+    is_float = isinstance(ids, Flat) and ids.tokens.is_floating_point()
+    return ids.with_tokens(ids.tokens.long()) if is_float and ids.tokens.shape == (0,) else ids
+
+
 def normalization(
     func: Function, input: Flat, normalized_shape: Sequence[int], *args: Any, **kwargs: Any
 ) -> Any:
@@ -85,6 +95,7 @@ def class_loss(func: Function, input: Any, target: Any, *args: Any, **kwargs: An
     """The classes are the last axis, where torch has them second: the steps are there."""
     scores, labels = _matching(input, target)
     require_features(scores, 1)
+    labels = as_ids(labels)
     if labels.features not in (scores.features[:-1], scores.features):
         raise ValueError(
             f"Scores of shape {scores.shape} need labels of shape {scores.shape[:-1]}, or "

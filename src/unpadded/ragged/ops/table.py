@@ -123,7 +123,8 @@ _ROWS: list[tuple[str, Function]] = [
     ("__rmatmul__", products.reflected_matmul),
     ("einsum", products.einsum),
     # Of each token, with the number of feature axes that the function reads.
-    ("embedding one_hot isin bucketize", partial(layers.per_token, 0)),
+    ("embedding one_hot", layers.by_id),
+    ("isin bucketize", partial(layers.per_token, 0)),
     ("linear", partial(layers.per_token, 1)),
     ("tril triu", partial(layers.per_token, 2)),
     ("layer_norm rms_norm", layers.normalization),
