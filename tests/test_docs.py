@@ -1,7 +1,8 @@
 """Runs the examples in the README, in the pages under docs/, and in the docstrings.
 
 The Python blocks of a page run in order and share their names, and a `pycon` block must print what
-it shows. A block that cannot run is fenced as `text`, or follows the line `<!-- not run -->`. A
+it shows. A block that cannot run is fenced as `text`, or follows the line `<!-- not run -->`. One
+that follows `<!-- needs package -->` is a slow test of its own, after the page's other blocks. A
 docstring's example may use `torch`, `up`, `Ragged`, and the names of its module and its package.
 """
 
@@ -23,7 +24,8 @@ import unpadded as up
 ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "src"
 BLOCK = re.compile(
-    r"(?P<skip><!-- not run -->\s*?)?^ *(?P<fence>`{3,})(?P<language>\w*)[^\n]*\n"
+    r"(?:<!-- (?:(?P<skip>not run)|needs (?P<needs>\w+)) -->\s*?)?"
+    r"^ *(?P<fence>`{3,})(?P<language>\w*)[^\n]*\n"
     r"(?P<code>.*?)^ *(?P=fence) *$",
     re.MULTILINE | re.DOTALL,
 )
@@ -33,12 +35,14 @@ def read(path):
     return path.read_text(encoding="utf-8")
 
 
-def blocks(text):
+def blocks(text, needs=None):
     """Each block to run, after as many blank lines as make a traceback show the page's own."""
     return [
         "\n" * text.count("\n", 0, match.start("code")) + textwrap.dedent(match["code"])
         for match in BLOCK.finditer(text)
-        if match["language"] in ("python", "pycon") and not match["skip"]
+        if match["language"] in ("python", "pycon")
+        and not match["skip"]
+        and match["needs"] == needs
     ]
 
 
@@ -55,6 +59,11 @@ def name_of(path):
 
 
 PAGES = [p for p in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]) if blocks(read(p))]
+EXTRAS = [
+    pytest.param(page, package, id=f"{name_of(page)}-{package}")
+    for page in PAGES
+    for package in sorted({match["needs"] for match in BLOCK.finditer(read(page))} - {None})
+]
 MODULES = [path for path in sorted(SOURCE.rglob("*.py")) if re.search(r"(?m)^ *>>> ", read(path))]
 
 
@@ -65,10 +74,21 @@ def scratch_directory(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_examples_on_page(page, monkeypatch):
+    run(page, blocks(read(page)), monkeypatch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("page", "package"), EXTRAS)
+def test_examples_that_need_another_package(page, package, monkeypatch):
+    pytest.importorskip(package)
+    run(page, blocks(read(page)) + blocks(read(page), package), monkeypatch)
+
+
+def run(page, codes, monkeypatch):
     # A real module, because dataclasses and pickle look a class's module up by name.
     module = types.ModuleType("page")
     monkeypatch.setitem(sys.modules, module.__name__, module)
-    for code in blocks(read(page)):
+    for code in codes:
         if code.lstrip().startswith(">>>"):
             session = doctest.DocTestParser().get_doctest(code, {}, page.name, str(page), 0)
             session.globs = vars(module)

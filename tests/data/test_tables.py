@@ -93,6 +93,10 @@ def test_from_arrow_reads_times(kind):
     assert (times.tolist(), times.dtype) == (WORDS[1:], torch.int64)
 
 
+def test_hashes_keep_every_bit():
+    assert collate(pa.table({"id": np.uint64([2**64 - 1, 3])}))["id"].tolist() == [2**64 - 1, 3]
+
+
 def test_one_time_in_each_sample_is_a_tensor():
     times = pd.Series(np.array([5, 7], "datetime64[s]"))
     for cells in (times, times.dt.tz_localize("UTC"), times.to_numpy(), pa.array(times)):
@@ -109,6 +113,7 @@ def test_one_time_in_each_sample_is_a_tensor():
         ([pd.Series([1, None], dtype="Int64")], r"samples\[0\]\[1\].*missing"),
         ([pl.Series([1]), pl.Series([1, None])], "missing"),
         ([pa.array([1, None])], r"samples\[0\]\[1\].*missing"),
+        ([pd.Series(pd.period_range("2020", periods=2))], "Cast the column"),
         ([[None], []], r"samples\[0\]\[0\].*missing"),
         ([np.array([1, "a"], object)], r"samples\[0\]\[1\] is of type str"),
     ],

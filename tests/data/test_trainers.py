@@ -175,6 +175,9 @@ def with_accelerate():
                 accelerator.backward(model(batch["x"]).sum())
                 epoch.append(batch["x"].lengths.tolist())
             assert len(epoch) == len(batches)
+    accelerator.dataloader_config.dispatch_batches = True
+    with pytest.warns(UserWarning, match="drops the samples left over"):
+        len(accelerator.prepare(loader()))
     return found
 
 

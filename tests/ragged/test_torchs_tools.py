@@ -86,6 +86,7 @@ class Encoder(nn.Module):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::unpadded.FallbackWarning")  # it puts a hook on each cell
 @pytest.mark.parametrize("build", [up.nn.LSTM, lambda *sizes: up.nn.Recurrent(nn.GRUCell, *sizes)])
 def test_torchinfo(build):
     summary, layer = pytest.importorskip("torchinfo").summary, build(2, 4)

@@ -35,7 +35,7 @@ def read_cells(cells: list[Any], depth: int = 0) -> list[Any]:
     lists = [cell for cell in cells if isinstance(cell, list)]
     if any(lists) and len(lists) < len(cells):
         # Hugging Face stacks the inner lists of a sample whenever their lengths happen to agree.
-        cells = [list(cell) if _may_be_stacked(cell) else cell for cell in cells]
+        cells = [list(cell) if _has_axes(cell) else cell for cell in cells]
         lists = [cell for cell in cells if isinstance(cell, list)]
     inner = list(chain.from_iterable(lists))
     if (read := read_cells(inner, depth + 1)) is inner:
@@ -60,5 +60,5 @@ def _read_cell(cell: Any) -> Any:
     return columns_of(cell) if is_table(cell) else cell
 
 
-def _may_be_stacked(cell: Any) -> bool:
-    return isinstance(cell, (np.ndarray, Tensor)) and (cell.ndim > 1 or cell.shape == (0,))
+def _has_axes(cell: Any) -> bool:
+    return isinstance(cell, (np.ndarray, Tensor)) and cell.ndim > 0

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from unpadded.data.cells import read_cells, read_samples
 from unpadded.ragged import Ragged
-from unpadded.ragged.columns import NUMERIC, is_a, is_missing
-from unpadded.ragged.lists import CASTS
+from unpadded.ragged.columns import NUMERIC, cast_for, is_a, is_missing
 
 _ARROW = ("Scalar", "Array", "ChunkedArray")  # whose strings are no use until they are converted
 _LISTS = (list, range)
@@ -66,6 +65,8 @@ def _collate(values: list[Any], field: str) -> Any:
         return Ragged.from_list(values)
     except (TypeError, ValueError) as error:
         cause = str(error).replace("nested[0][" if are_numbers else "nested[", "samples[")
+        if "feature shape" in cause:
+            cause += " If that axis is ragged too, give each sample as a list."
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"Cannot collate {_name(field)}: {cause}") from None
 
@@ -116,7 +117,7 @@ def _is_text_or_other(values: list[Any]) -> bool:
         return True
     one_of_each_type = {type(leaf): leaf for leaf in _leaves(values)}.values()
     present = [leaf for leaf in one_of_each_type if not is_missing(leaf)]
-    return bool(present) and not any(isinstance(leaf, tuple(CASTS)) for leaf in present)
+    return bool(present) and not any(map(cast_for, present))
 
 
 def _is_number(value: Any) -> bool:

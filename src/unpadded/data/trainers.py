@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import sys
+import warnings
 from abc import abstractmethod
 from collections.abc import Iterator
 from types import SimpleNamespace
@@ -13,6 +14,11 @@ from torch.utils.data import Sampler
 
 from unpadded.data.partition import Batch
 from unpadded.ragged.callers import is_lightning, objects_of
+
+_DISPATCH_DROPS = (
+    "With dispatch_batches=True, accelerate cuts each round of batches into equal parts and drops "
+    "the samples left over. A TokenBatchSampler's batches vary in size: leave that option out."
+)
 
 
 class TrainerSampler(Sampler[Batch]):
@@ -72,7 +78,9 @@ class Place(NamedTuple):
 def place_in_accelerate() -> Place | None:
     """This process, if accelerate is reading a sampler to deal its batches to the ranks in turn."""
     for reader in objects_of("accelerate", sys._getframe(1)):
-        if type(reader).__name__ in ("BatchSamplerShard", "DataLoaderDispatcher"):
-            state: Any = getattr(reader, "state", reader)
-            return Place(state.process_index, state.num_processes)
+        if type(reader).__name__ == "BatchSamplerShard":
+            return Place(reader.process_index, reader.num_processes)
+        if type(reader).__name__ == "DataLoaderDispatcher" and reader.state.num_processes > 1:
+            warnings.warn(_DISPATCH_DROPS, stacklevel=2)
+            return Place(reader.state.process_index, reader.state.num_processes)
     return None

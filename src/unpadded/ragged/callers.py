@@ -6,6 +6,7 @@ a list of unrelated tensors, and a sampler has yet to be shared among ranks.
 
 from collections.abc import Iterator
 from types import FrameType
+from typing import Any
 
 LIGHTNING = ("lightning", "lightning_fabric", "lightning_utilities", "pytorch_lightning")
 
@@ -19,7 +20,7 @@ def is_lightning(frame: FrameType | None, function: str = "") -> bool:
     return frame is not None and package_of(frame) in LIGHTNING and function in frame.f_code.co_name
 
 
-def objects_of(package: str, frame: FrameType | None) -> Iterator[object]:
+def objects_of(package: str, frame: FrameType | None) -> Iterator[Any]:
     """The objects of `package` whose methods have led to `frame`, innermost first."""
     while frame:
         if package_of(frame) == package:

@@ -4,8 +4,10 @@ Rows are read by position, whatever the index. Each library would turn a missing
 and all its neighbours into floats, so a column that lacks a value is read as a list with `None`.
 """
 
+import datetime
 import sys
 from collections.abc import Sequence
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -93,6 +95,15 @@ def matrix_of(table: Any) -> Array:
                 "the others. Read that column by itself."
             )
     return matrix
+
+
+def cast_for(cell: object) -> str | None:
+    """What to do about a value that stands for a number, though only its owner knows for which."""
+    if isinstance(cell, (datetime.date, datetime.time, datetime.timedelta)):
+        return "It has no unit. Cast the column to int64, or read it as NumPy or Arrow."
+    if isinstance(cell, Decimal) or is_a(cell, "pandas", "Period", "Interval"):
+        return "Cast the column to float64 or to an integer type."
+    return None
 
 
 def is_missing(cell: object) -> bool:

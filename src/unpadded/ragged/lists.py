@@ -1,8 +1,6 @@
 """Reading nested Python lists as flat tokens and the lengths of each level."""
 
-import datetime
 from collections.abc import Sequence
-from decimal import Decimal
 from itertools import chain
 from typing import Any, NoReturn
 
@@ -11,7 +9,7 @@ import torch
 from torch import Tensor
 
 from unpadded.ragged.arrays import Array, from_array
-from unpadded.ragged.columns import cells_of, first_missing, is_table, matrix_of, plain
+from unpadded.ragged.columns import cast_for, cells_of, first_missing, is_table, matrix_of, plain
 from unpadded.ragged.methods import TensorMethods
 from unpadded.ragged.offsets import path_of
 
@@ -23,13 +21,6 @@ _TIMES = (np.datetime64, np.timedelta64)
 Levels = list[list[int]]
 
 MAX_LEVELS = 64
-# Values that stand for numbers, though only the caller can say for which.
-CASTS = {
-    (datetime.date, datetime.time, datetime.timedelta): (
-        "It has no unit. Cast the column to int64, or read it as NumPy or Arrow, which keep one."
-    ),
-    (Decimal,): "Cast the column to float64 or to an integer type.",
-}
 
 
 def flatten_lists(nested: Any) -> tuple[Tensor, Levels]:
@@ -150,6 +141,8 @@ def _as_tensor(sequence: Any) -> Tensor:
 
 
 def _read_numbers(numbers: Sequence[Any], above: Levels) -> Tensor:
+    if numbers and all(type(number) is np.uint64 for number in numbers):  # which torch cannot list
+        return from_array(np.array(numbers))
     try:
         return torch.tensor(numbers)
     except (OverflowError, RuntimeError, ValueError):
@@ -189,7 +182,7 @@ def _refuse_mixture(items: Sequence[Any], above: Levels) -> NoReturn:
     if None in kinds:
         at = kinds.index(None)
         advice = "from_list takes lists, tensors, arrays, columns, Raggeds and numbers."
-        advice = next((cast for kind, cast in CASTS.items() if isinstance(items[at], kind)), advice)
+        advice = cast_for(items[at]) or advice
         if (missing := first_missing(items)) is not None:
             at, advice = missing, "A Ragged has no missing values. Fill or drop them first."
         raise TypeError(f"{_path(at, above)} is of type {type(items[at]).__name__}. {advice}")

@@ -132,7 +132,10 @@ def read_layout(packed: PackedSequence) -> PackedLayout:
 def _read_batch_sizes(packed: PackedSequence) -> IndexArray:
     sizes = view_integers(packed.batch_sizes, "batch_sizes")
     if len(sizes) == 0:
-        raise SequenceError("batch_sizes can not be empty: a PackedSequence has at least one step.")
+        raise SequenceError(
+            "batch_sizes is empty, but a PackedSequence has at least one step, so batch_sizes can "
+            "not be empty."
+        )
     if at := first_rise(sizes):
         raise SequenceError(
             f"batch_sizes must never increase, but batch_sizes[{at - 1}] is {sizes[at - 1]} and "
