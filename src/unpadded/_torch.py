@@ -16,6 +16,7 @@ from typing import Any, ClassVar, TypeAlias
 
 import torch
 from torch import Tensor, nn
+from torch._functorch import eager_transforms, vmap
 from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch._subclasses.fake_tensor import is_fake as _is_fake
 from torch.autograd.function import _SingleLevelFunction
@@ -39,6 +40,7 @@ MODULE_FIELDS = vars(nn.Module()).keys() - {"training"}
 GLOBAL_HOOKS = [getattr(torch.nn.modules.module, f"_global{name}") for name in MODULE_HOOKS]
 
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor  # by a transform of torch.func
 is_functional = torch._is_functional_tensor
 is_profiling = torch._C._autograd._profiler_enabled
 # From a shape, strides and a dtype. It keeps the GIL, and is several times as quick as `empty`.
@@ -126,6 +128,13 @@ def _has_function_mode() -> bool:
     return any(type(mode) is not DeviceContext for mode in modes)
 
 
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The tensor that holds the values, from under the transforms of torch.func."""
+    while is_wrapped(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
 def overrides_ops(cls: type[Tensor]) -> bool:
     """Whether ops on tensors of this class run code of the class's own."""
     if cls is Tensor:
@@ -152,6 +161,11 @@ def cached_parametrizations(module: nn.Module) -> dict[str, Tensor]:
         return {}
     names: Any = module.parametrizations
     return {name: getattr(module, name) for name in names}
+
+
+def buffers_of(module: nn.Module) -> dict[str, Any]:
+    """The table itself, in which a buffer may be `None`."""
+    return module._buffers
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -234,6 +248,21 @@ def rewriting_function_arguments(rewrite: Callable[[Any], Any]) -> Iterator[None
                 del base.apply
 
 
+@contextmanager
+def rewriting_transformed_tensors(rewrite: Callable[[Any], Any]) -> Iterator[None]:
+    """Passes this thread's tensors through `rewrite` before torch.func wraps them, unseen."""
+    thread = threading.get_ident()
+
+    def wrap(usual: Callable[..., Tensor], tensor: Tensor, *args: Any) -> Tensor:
+        return usual(rewrite(tensor) if threading.get_ident() == thread else tensor, *args)
+
+    with _patch_lock, ExitStack() as stack:
+        for module, name in ((eager_transforms, "_wrap_for_grad"), (vmap, "_add_batch_dim")):
+            stack.callback(setattr, module, name, usual := getattr(module, name))
+            setattr(module, name, functools.partial(wrap, usual))
+        yield
+
+
 @functools.cache
 def parallel_for_address() -> int:
     """The C function `torch_parallel_for(begin, end, grain, body, context)`."""
@@ -245,6 +274,7 @@ def parallel_for_address() -> int:
 in_node = ContextVar("in_node", default=False)  # whether a node of dynamo's graph is running
 assume: Callable[[Any], None] = torch._check  # of sizes, in a graph that checks it when it runs
 assert_in_graph = torch._assert_async
+traceable_assert = torch._assert
 
 
 def _fake_mode() -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import linecache
 import sys
 from pathlib import Path
@@ -18,6 +19,9 @@ _NOT_THE_USERS = ("torch", "contextlib", __name__.partition(".")[0])
 class Line(NamedTuple):
     path: str
     number: int
+
+    def __str__(self) -> str:
+        return f"{Path(self.path).name}:{self.number}"
 
 
 def running_line(boundary: FrameType) -> Line | None:
@@ -49,6 +53,16 @@ def is_about_values(error: Exception) -> bool:
     return is_worded or isinstance(error, (IndexError, torch.linalg.LinAlgError))  # type: ignore[attr-defined]
 
 
+def is_users_own(error: Exception) -> bool:
+    """Whether `error` comes from a `raise` or an `assert` in the user's code."""
+    trace = error.__traceback__
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    if not (trace and _is_the_users(trace.tb_frame)):
+        return False
+    return dis.opname[trace.tb_frame.f_code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
+
+
 class Refusal(Exception):
     """Something that the step does rules out a backend.
 
@@ -63,8 +77,7 @@ class Refusal(Exception):
         if not self.line:
             return f"The step {self.action}."
         source = linecache.getline(*self.line).strip()
-        place = f"{Path(self.line.path).name}:{self.line.number}"
-        return f"{place} {self.action}" + (f":\n    {source}" if source else ".")
+        return f"{self.line} {self.action}" + (f":\n    {source}" if source else ".")
 
     def without_frames(self) -> Refusal:
         """A traceback would keep the step, and so the model, alive."""

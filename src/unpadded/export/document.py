@@ -34,6 +34,7 @@ def encode_program(program: FrozenProgram) -> dict[str, Any]:
         "nonempty": list(program.nonempty),
         "derived": [list(derived) for derived in program.derived],
         "weights": [[name_of(weight.dtype), weight.numel()] for weight in program.weights],
+        "checks": list(program.checks),
         "nodes": nodes,
         "results": results,
     }
@@ -59,7 +60,9 @@ def decode_program(document: Any, data: memoryview) -> FrozenProgram:
     _check_results(results, [*interface.arguments.states, *interface.ys])
     states = len(arguments.states)
     loop = Loop(inputs, arguments.states, results[:states], results[states:], [], [], False)
-    return FrozenProgram(interface, precision, loop.rewritten(list), derived, nonempty, weights)
+    checks = [typed(line, str) for line in items(document.get("checks", []), MAX_EDGES)]
+    loop = loop.rewritten(list)
+    return FrozenProgram(interface, precision, loop, derived, nonempty, weights, checks)
 
 
 def _interface(document: dict[str, Any]) -> Interface:
@@ -68,8 +71,6 @@ def _interface(document: dict[str, Any]) -> Interface:
     xs, states, statics, ys = ([decode.leaves[at] for at in part] for part in places)
     require(xs, "it has no input")
     require(all(None not in t.features for t in (*xs, *states, *ys)), "only a static may be ragged")
-    is_plain = all(leaf.dtype is not torch.bfloat16 for leaf in decode.leaves)
-    require(is_plain, "it has bfloat16 outside a product")
     name = typed(document["name"], str)
     return Interface(name, trees[:3], Arguments(xs, states, statics), trees[3], ys)
 
@@ -77,7 +78,7 @@ def _interface(document: dict[str, Any]) -> Interface:
 def _arguments(types: Arguments[LeafType], ragged_axes: Any) -> Arguments[Node]:
     def inputs(root: str, leaves: Sequence[LeafType], rate: Rate, axes: list[int]) -> list[Node]:
         return [
-            build.placeholder(f"{root}[{at}]", leaf.size, leaf.dtype, rate, axis)
+            build.placeholder(f"{root}[{at}]", leaf.carrier.size, leaf.carrier.dtype, rate, axis)
             for at, (leaf, axis) in enumerate(zip(leaves, axes, strict=True))
         ]
 
@@ -118,6 +119,6 @@ def bytes_of(weight: Tensor) -> memoryview:
 
 def _check_results(results: Sequence[Node], types: list[LeafType]) -> None:
     error_flag = [LeafType(torch.bool, ())] * (len(results) == len(types) + 1)
-    expected = [(leaf.dtype, leaf.size, 0) for leaf in types + error_flag]
+    expected = [(leaf.carrier.dtype, leaf.carrier.size, 0) for leaf in types + error_flag]
     actual = [(node.dtype, node.size, node.ragged_axis) for node in results]
     require(actual == expected, "its results are not of the types that it lists")

@@ -11,6 +11,7 @@ T = TypeVar("T")
 MAX_SIZE = 2**31
 _NAMES = "float32 float64 bfloat16 bool uint8 int8 int16 int32 int64"
 _DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in _NAMES.split()}
+_CARRIED = ("float16", "complex64", "complex128")
 
 
 def require(holds: object, fault: str) -> None:
@@ -43,6 +44,11 @@ def name_of(dtype: torch.dtype) -> str:
 def dtype_named(name: Any) -> torch.dtype:
     require(typed(name, str) in _DTYPES, f"it names an unknown dtype, {name!r:.40}")
     return _DTYPES[name]
+
+
+def leaf_dtype_named(name: Any) -> torch.dtype:
+    """An argument or a result may also have a dtype that one of the others carries."""
+    return trusted_dtype(name) if typed(name, str) in _CARRIED else dtype_named(name)
 
 
 def trusted_dtype(name: str) -> torch.dtype:

@@ -27,6 +27,7 @@ class GraphProgram:
     backward: Callable[[tuple[bool, ...]], Backward] | None = None
     differentiable: Sequence[int] = ()  # the inputs that it was compiled to give gradients for
     digest: str | None = None  # of the weights, if they are frozen, and so can be packed once
+    checks: Sequence[str] = ()  # the lines that may set the flag
 
     @property
     def has_error_flag(self) -> bool:
@@ -43,6 +44,7 @@ def to_text(program: GraphProgram) -> str:
         "nonempty": list(program.nonempty),
         "differentiable": list(program.differentiable),
         "digest": program.digest,
+        "checks": list(program.checks),
     }
     if program.backward:
         loop, *links = program.backward((True,) * (len(program.features) + program.has_error_flag))
@@ -58,6 +60,7 @@ def from_text(text: str) -> GraphProgram:
             f"format {VERSION}. Upgrade unpadded."
         )
     fields = {key: document[key] for key in ("features", "nonempty", "differentiable", "digest")}
+    fields["checks"] = document.get("checks", ())
     program = GraphProgram(document["name"], _decode_loop(document["forward"], False), **fields)
     if "backward" not in document:
         return program

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from unpadded._tree import Tree
 from unpadded.compiler.ir.evaluate import Values
-from unpadded.compiler.record import Arguments, Derived
+from unpadded.compiler.record import Arguments, Derived, carrier_of
 from unpadded.compiler.stage import Loop
 
 
@@ -28,6 +28,13 @@ class LeafType(NamedTuple):
     def size(self) -> int:
         """Of a row, or of one position along its ragged axis."""
         return math.prod(extent for extent in self.features if extent is not None)
+
+    @property
+    def carrier(self) -> LeafType:
+        """The type that it has in a loop."""
+        ragged = self.features.count(None)
+        features = (*self.features[:ragged], *[2] * self.dtype.is_complex, *self.features[ragged:])
+        return LeafType(carrier_of(self.dtype), features)
 
     def __str__(self) -> str:
         shape = ("steps*" if extent is None else str(extent) for extent in self.features)
@@ -65,7 +72,7 @@ class Interface:
 class FrozenProgram:
     """The loop's inputs are the arguments, then what is `derived` from a batch, then `weights`.
 
-    It emits the ys, and then perhaps a flag, which is true where torch would have raised.
+    It emits the ys, and then perhaps a flag, which is true where the step would have raised.
     """
 
     interface: Interface
@@ -74,6 +81,7 @@ class FrozenProgram:
     derived: Sequence[Derived]
     nonempty: Sequence[int]  # the ragged axes that must have a position in every sequence
     weights: Sequence[Tensor]
+    checks: Sequence[str] = ()  # the lines that may set the flag
 
     @property
     def has_error_flag(self) -> bool:

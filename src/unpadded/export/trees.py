@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import namedtuple
 from collections.abc import Iterator
 from typing import Any
 
 from unpadded._tree import MAX_DEPTH, Tree
-from unpadded.export.fields import dtype_named, integer, items, name_of, require, typed
+from unpadded.export.fields import integer, items, leaf_dtype_named, name_of, require, typed
 from unpadded.export.program import LeafType
 
 MAX_PARTS = 1024  # the leaves and containers of all of a step's trees
@@ -27,6 +28,8 @@ def encode_tree(tree: Tree, leaves: Iterator[LeafType]) -> Any:
         for key in tree.keys:
             require(isinstance(key, _KEYS), f"the key {key!r} is neither a string nor a number")
         return ["dict", children, list(tree.keys)]
+    if tree.is_dataclass:
+        return ["dataclass", children, list(tree.keys), container.__name__]
     if hasattr(container, "_fields"):
         return ["namedtuple", children, list(container._fields), container.__name__]
     return ["list" if issubclass(container, list) else "tuple", children]
@@ -56,6 +59,11 @@ class TreeDecoder:
         if kind == "namedtuple":
             names, name = items(fields[1], len(children)), typed(fields[2], str)
             return namedtuple(name, names, rename=True)(*children)
+        if kind == "dataclass":
+            names = [typed(name, str) for name in items(fields[1], len(children))]
+            is_plain = all(name.isidentifier() and name[:2] != "__" for name in names)
+            require(is_plain, "a dataclass has a field with a malformed name")
+            return dataclasses.make_dataclass(typed(fields[2], str), names)(*children)
         require(kind in ("list", "tuple"), f"it names an unknown container, {kind!r:.40}")
         return children if kind == "list" else tuple(children)
 
@@ -64,6 +72,6 @@ class TreeDecoder:
         shape = tuple(
             None if (at, extent) == (0, None) else integer(extent) for at, extent in extents
         )
-        self.leaves.append(LeafType(dtype_named(dtype), shape))
-        integer(self.leaves[-1].size)
+        self.leaves.append(LeafType(leaf_dtype_named(dtype), shape))
+        integer(self.leaves[-1].carrier.size)
         return len(self.leaves) - 1

@@ -4,6 +4,7 @@ from unpadded.nn.cells import IndRNNCell, LayerNormGRUCell, LayerNormLSTMCell, S
 from unpadded.nn.conversion import convert
 from unpadded.nn.layers import GRU, LSTM, RNN
 from unpadded.nn.recurrent import Recurrent
+from unpadded.nn.stateful import Stateful
 
 __all__ = [
     "GRU",
@@ -15,5 +16,6 @@ __all__ = [
     "Recurrent",
     "SLSTMCell",
     "SRUCell",
+    "Stateful",
     "convert",
 ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from unpadded.errors import SequenceError
 from unpadded.nn.adapters import as_step, first_state, make_cell, recurrent_mask
 from unpadded.nn.inputs import Input, check_width, read_input, stored_tensor
 from unpadded.nn.stacking import run_stack
+from unpadded.nn.state_forms import StateForm, completed, infer_form, lacks_init_state
 from unpadded.nn.states import are_alike, checked_state, stack_rows
 from unpadded.nn.streaming import Stack
 from unpadded.ragged.container import sequences_in
@@ -36,7 +37,9 @@ class Recurrent(Stack):
     Args:
         cell_type: Called as `cell_type(input_size, hidden_size)` for each layer and direction. A
             cell is a module with `forward(x, state) -> (y, state)` and `init_state(batch, dtype)`,
-            or one of torch's. `y` has `hidden_size` features, or the cell's `output_size`.
+            or one of torch's. `y` has `hidden_size` features, or the cell's `output_size`. A cell
+            without `init_state` starts from zeros, and may return its state alone, as torch's do.
+            It must take `None` for a state, or one to four tensors of `hidden_size` features.
         dropout: Drops outputs of every layer but the last.
         recurrent_dropout: Drops units of the state's first tensor as the cell reads it, the same
             ones at every step of a sequence. A cell whose `forward` has a parameter named
@@ -45,6 +48,8 @@ class Recurrent(Stack):
             the new state are mixed in that proportion.
         batch_first: Whether dense input is `[batch, steps, ...]` rather than `[steps, batch, ...]`.
     """
+
+    _forms: dict[int, StateForm] | None = None  # of the cells that have no `init_state`
 
     def __init__(
         self,
@@ -76,12 +81,26 @@ class Recurrent(Stack):
         self.cells = nn.ModuleList()
         width = input_size
         for _ in range(num_layers):
-            cells = [
-                make_cell(cell_type, width, hidden_size) for _ in range(1 + self.bidirectional)
-            ]
-            self.cells.extend(cells)
-            width = sum(getattr(cell, "output_size", hidden_size) for cell in cells)
+            width = sum(self._add_cell(cell_type, width) for _ in range(1 + self.bidirectional))
         self.output_size = width
+
+    def _add_cell(self, cell_type: Callable[[int, int], nn.Module], width: int) -> int:
+        """Returns the width of its output."""
+        size, is_instance = self.hidden_size, isinstance(cell_type, nn.Module)
+        cell: Any = None if is_instance else cell_type(width, size)
+        if lacks_init_state(cell):
+            form = infer_form(cell, width, size)
+            self._forms, size = {**(self._forms or {}), len(self.cells): form}, form.output_size
+        else:
+            cell = make_cell(cell_type if is_instance else lambda *_: cell, width, size)
+        self.cells.append(cell)
+        return getattr(cell, "output_size", size)
+
+    def _cells(self) -> Iterable[Any]:
+        """Each has `init_state`, or is one of torch's."""
+        if not (forms := self._forms):
+            return self.cells
+        return [completed(c, forms[at]) if at in forms else c for at, c in enumerate(self.cells)]
 
     def forward(
         self, input: Input, hx: Any = None, *, lengths: Integers | None = None
@@ -98,7 +117,8 @@ class Recurrent(Stack):
             if tokens.dim() == 2:  # only the cell knows what to expect of other tokens
                 check_width(tokens, self.input_size)
 
-        inits = [first_state(cell, sequences_in(xs), dtype, tokens.device) for cell in self.cells]
+        cells = self._cells()
+        inits = [first_state(cell, sequences_in(xs), dtype, tokens.device) for cell in cells]
         is_stacked = are_alike(inits)
         if hx is not None:
             inits = _unstack(hx, inits, is_batched) if is_stacked else _read_list(hx, inits)
@@ -109,7 +129,7 @@ class Recurrent(Stack):
                 init,
                 recurrent_mask(init, rate) if rate else None,
             )
-            for cell, init in zip(self.cells, inits, strict=True)
+            for cell, init in zip(cells, inits, strict=True)
         ]
         ys, finals = run_stack(passes, xs, self.bidirectional, self.dropout * self.training)
         return restore(ys), _stack(finals, is_batched) if is_stacked else finals
@@ -120,11 +140,13 @@ class Recurrent(Stack):
                 "recurrent_dropout keeps one mask for a whole sequence, which a step cannot do. "
                 "Call eval() on the layer first."
             )
-        return [as_step(cell, False, self.zoneout, self.training) for cell in self.cells]
+        return [as_step(cell, False, self.zoneout, self.training) for cell in self._cells()]
 
     def _first_states(self, batch: int, dtype: torch.dtype | None) -> list[Any]:
         like = next((p for p in self.parameters() if p.is_floating_point()), torch.empty(0))
-        return [first_state(cell, batch, dtype or like.dtype, like.device) for cell in self.cells]
+        return [
+            first_state(cell, batch, dtype or like.dtype, like.device) for cell in self._cells()
+        ]
 
     def extra_repr(self) -> str:
         options = ("bidirectional", "dropout", "recurrent_dropout", "zoneout", "batch_first")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from unpadded._torch import differentiate
 from unpadded._tree import flatten
-from unpadded.compiler.record import intercepting
+from unpadded.compiler.record import intercepting, is_inexact
 from unpadded.ragged import Ragged
 from unpadded.recurrence.scan import scan
 from unpadded.steps.compiled import CompiledStep
@@ -58,7 +58,7 @@ def check(
         )
     leaves, tree = flatten({"xs": xs, "init": init, "static": static})
     given = [_tokens(leaf).detach() for leaf in leaves]
-    given = [t.requires_grad_(against is None and t.is_floating_point()) for t in given]
+    given = [t.requires_grad_(against is None and is_inexact(t)) for t in given]
     names = [
         name for key, part in tree.build(leaves).items() for name in flatten(part)[1].names(key)
     ]
@@ -104,12 +104,14 @@ def check(
         raise AssertionError(f"The step gives {[*actual]}, but the reference {[*expected]}.")
     for results in (actual, expected) if against is None else ():
         results |= _gradients(results, sources)
-    precisions = [TOLERANCES.get(t.dtype, 0) for t in (*actual.values(), *given, *weights)]
+    precisions = [
+        TOLERANCES.get(t.dtype.to_real(), 0) for t in (*actual.values(), *given, *weights)
+    ]
     if isinstance(step, FrozenStep):
         precisions.append(FROZEN_TOLERANCES[step.precision])
     allowed = max(precisions, default=0) if tolerance is None else tolerance
     for name, wanted in expected.items():
-        _compare(name, actual[name].detach().double(), wanted.detach().double(), allowed)
+        _compare(name, _numbers(actual[name]), _numbers(wanted), allowed)
 
 
 def _tokens(leaf: Tensor | Ragged) -> Tensor:
@@ -121,7 +123,16 @@ def _with_tokens(leaf: Tensor | Ragged, tokens: Tensor) -> Tensor | Ragged:
 
 
 def _widened(tensor: Tensor) -> Tensor:
-    return tensor.double() if tensor.is_floating_point() else tensor
+    return (
+        tensor.to(torch.promote_types(tensor.dtype, torch.float64))
+        if is_inexact(tensor)
+        else tensor
+    )
+
+
+def _numbers(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach().resolve_conj()
+    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).double()
 
 
 def _call_in_float64(function: Any, args: Any, kwargs: Any) -> Any:
@@ -130,7 +141,8 @@ def _call_in_float64(function: Any, args: Any, kwargs: Any) -> Any:
 
 def _gradients(outputs: dict[str, Tensor], sources: dict[str, Tensor]) -> dict[str, Tensor]:
     generator = torch.Generator().manual_seed(0)
-    pairs = [(t, torch.randn(t.shape, generator=generator).to(t)) for t in outputs.values()]
+    kinds = [(t, torch.complex64 if t.is_complex() else None) for t in outputs.values()]
+    pairs = [(t, torch.randn(t.shape, dtype=kind, generator=generator).to(t)) for t, kind in kinds]
     found = zip(sources.items(), differentiate(pairs, list(sources.values())), strict=True)
     return {
         f"the gradient of {name}": torch.zeros_like(source) if gradient is None else gradient

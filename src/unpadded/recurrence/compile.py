@@ -7,14 +7,12 @@ from typing import Any
 from unpadded.compiler.refusal import Failure, Refusal
 from unpadded.errors import CompileError
 from unpadded.steps.autocast import in_full_precision
-from unpadded.steps.cache import look_up
-from unpadded.steps.compiled import CompiledStep, warn_of_shortfalls
+from unpadded.steps.compiled import CompiledStep, binding_for, warn_of_shortfalls
 from unpadded.steps.eager import run_first_step
 from unpadded.steps.executable import Binding, resolve_backend
 from unpadded.steps.flat_step import Step, single_step_call
 from unpadded.steps.frozen import FrozenStep
 from unpadded.steps.pinned import Pinned
-from unpadded.steps.signature import signature_of
 
 
 def compile(
@@ -64,13 +62,10 @@ def compile(
         resolve_backend(backend),
     )
     with in_full_precision(flat, given) as leaves:
-        signature = signature_of(flat, batch, leaves)
-        answer: Any = signature
-        if not isinstance(signature, Refusal):
-            answer = look_up(flat, signature, batch, leaves, keeps_effects=False)
+        answer = binding_for(flat, batch, leaves, keeps_effects=False)
         if answer is None or isinstance(answer, Failure):  # lazy modules, or the step's own error
             run_first_step(flat, batch, leaves)
-            answer = answer or look_up(flat, signature, batch, leaves, keeps_effects=False)
+            answer = answer or binding_for(flat, batch, leaves, keeps_effects=False)
         try:
             if not isinstance(answer, Binding):
                 raise (

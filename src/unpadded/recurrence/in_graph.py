@@ -9,12 +9,11 @@ import torch
 
 from unpadded._tracing import one_node
 from unpadded._tree import Tree, flatten
-from unpadded.compiler.record import Arguments, is_intercepting
+from unpadded.compiler.record import HALF, Arguments, is_intercepting
 from unpadded.compiler.refusal import Refusal, callers_level
 from unpadded.errors import CompileError, FallbackWarning
 from unpadded.ragged import Ragged, traced
 from unpadded.recurrence.call import Call
-from unpadded.steps.autocast import HALF
 from unpadded.steps.compiled import CompiledStep
 from unpadded.steps.eager import run_eagerly
 from unpadded.steps.flat_step import Step

@@ -6,15 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import torch
-
 from unpadded._torch import is_autocasting
 from unpadded.backends.invariants import without_autocast
-from unpadded.compiler.record import Arguments
+from unpadded.compiler.record import HALF, Arguments
 from unpadded.steps.cache import guard_and_values
 from unpadded.steps.flat_step import FlatStep
-
-HALF = {torch.float16, torch.bfloat16}
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from unpadded import _torch
 from unpadded._tracing import is_graphing
 from unpadded.backends.batch import Batch
 from unpadded.compiler.record import Arguments, is_intercepting
-from unpadded.compiler.refusal import Circumstance, Failure, Refusal, is_about_values
+from unpadded.compiler.refusal import Circumstance, Failure, Refusal, is_about_values, is_users_own
 from unpadded.compiler.stage.precision import PRECISIONS
 from unpadded.errors import CompileError
 from unpadded.ragged import checked_offsets
@@ -26,6 +26,7 @@ from unpadded.steps.executable import Binding, resolve_backend
 from unpadded.steps.flat_step import FlatStep, single_step_call
 from unpadded.steps.freezing import frozen_program
 from unpadded.steps.frozen import FrozenStep
+from unpadded.steps.padding import NeedsPadding, Padding
 from unpadded.steps.pinned import Pinned
 from unpadded.steps.signature import signature_of, tokens_of
 from unpadded.steps.warning import warn_of_fallback, warn_once
@@ -90,6 +91,9 @@ class CompiledStep:
             )
         assert self.pinned
         try:
+            if self.step.padding:
+                action = "has a state or a y along a ragged static, and so a loop for each length"
+                raise Refusal(action)
             binding = self.pinned.for_inference()
             return FrozenStep(frozen_program(self.pinned.interface, binding, precision))
         except Refusal as refusal:
@@ -125,6 +129,8 @@ class CompiledStep:
             return self._run_past_an_error(batch, leaves, error)
         if executable.trace.error_flag and _is_set(results.pop()):
             return self._run_past_an_error(batch, leaves, None)
+        if not executable.boundary.is_direct:
+            results = [*executable.boundary.leave(results, batch)]
         return results[len(leaves.states) :], results[: len(leaves.states)]
 
     def inputs(self, batch: Batch, leaves: Arguments[Any]) -> tuple[Batch, list[Tensor]] | None:
@@ -147,7 +153,8 @@ class CompiledStep:
             with torch.random.fork_rng(devices, enabled=bool(executable.trace.noise)):
                 run_first_step(step, batch, leaves)
         statics = tokens_of(leaves.statics) if leaves.statics else ()
-        return batch, [*leaves.xs, *leaves.states, *statics, *tensors, *scalars]
+        inputs = [*leaves.xs, *leaves.states, *statics, *tensors, *scalars]
+        return batch, inputs if executable.boundary.is_direct else executable.boundary.enter(inputs)
 
     def _run_past_an_error(
         self, batch: Batch, leaves: Arguments[Any], error: Exception | None
@@ -156,7 +163,8 @@ class CompiledStep:
         try:
             results = run_eagerly(self.step, batch, leaves)
         except Exception as own:
-            if error and is_about_values(own):  # for which torch has several types and wordings
+            # For these, torch has several types and wordings.
+            if error and is_about_values(own) and not is_users_own(own):
                 raise error from None
             raise
         warn_of_fallback(self.step, "eager", Refusal("meets an error in this batch, and goes on"))
@@ -178,11 +186,8 @@ def compiled_step_for(
         answer: Any = None
     elif _torch.is_transforming():
         answer = Circumstance(_IS_WATCHED)
-    elif not isinstance(answer := signature_of(step, batch, leaves), Refusal):
-        if pinned:
-            answer = pinned.look_up(step, answer, batch, leaves)
-        else:
-            answer = look_up(step, answer, batch, leaves, keeps_effects)
+    else:
+        answer = binding_for(step, batch, leaves, keeps_effects, pinned)
     if type(answer) is Binding:
         return CompiledStep(step, answer, backend, keeps_effects)
     if pinned:
@@ -190,6 +195,28 @@ def compiled_step_for(
     if answer and backend != "auto" and not isinstance(answer, Failure):
         raise answer.as_error(step.name, backend, "eager")
     return answer  # type: ignore[no-any-return]
+
+
+def binding_for(
+    step: FlatStep,
+    batch: Batch,
+    leaves: Arguments[Any],
+    keeps_effects: bool,
+    pinned: Pinned | None = None,
+) -> Binding | Refusal | None:
+    """It gives `step` a padding, if that turns out to need one."""
+    answer: Any = signature_of(step, batch, leaves)
+    if type(answer) is tuple:
+        if pinned:
+            answer = pinned.look_up(step, answer, batch, leaves)
+        else:
+            answer = look_up(step, answer, batch, leaves, keeps_effects)
+    if type(answer) is not NeedsPadding or step.padding:
+        return answer  # type: ignore[no-any-return]
+    if not (padding := Padding.of(leaves.states, leaves.statics)):
+        return Refusal("has a Ragged in its state that lies along no static", "Use a dense state")
+    step.padding = padding
+    return binding_for(step, batch, leaves, keeps_effects, pinned)
 
 
 def warn_of_shortfalls(compiled: CompiledStep) -> None:

@@ -17,10 +17,19 @@ from unpadded._tree import Tree
 from unpadded.backends.batch import Runner
 from unpadded.backends.torch_ops import TorchLoop
 from unpadded.backends.triton import TritonLoop
-from unpadded.compiler.record import OpStream, Sample, Trace, record_for_any_batch
+from unpadded.compiler.ir import Node
+from unpadded.compiler.record import (
+    OpStream,
+    Recording,
+    Sample,
+    Trace,
+    in_carriers,
+    record_for_any_batch,
+)
 from unpadded.compiler.refusal import Failure, Refusal
 from unpadded.compiler.stage import Backward, Loop, Program
 from unpadded.compiler.stage.inference import single_step, table_products, tabulated
+from unpadded.steps.boundary import Boundary, Crossing
 from unpadded.steps.compiling import compiling
 from unpadded.steps.flat_step import FlatStep, as_failure
 
@@ -64,6 +73,7 @@ class Executable:
     features: list[torch.Size]  # of a row of each of the program's results
     ragged_axes: Sequence[int]  # of each static, or 0
     nonempty: list[int]  # the ragged axes that the step would refuse an empty sequence of
+    boundary: Boundary
     _runners: dict[tuple[str, Loop], Runner | Refusal] = field(default_factory=dict)
     _backwards: dict[tuple[bool, ...], Backward] = field(default_factory=dict)
     _searches: dict[int, Any] = field(default_factory=dict)  # by the rows of their largest table
@@ -134,15 +144,41 @@ def compile_executable(step: FlatStep, sample: Sample) -> tuple[Executable, list
     with as_failure():
         recording = record_for_any_batch(step.on_tensors(nonempty), sample)
         check_tensors(recording.captured, sample.device)
-        trace, program = recording.trace, Program(recording.trace)
-    outputs = [output.shape[1:] for output in recording.outputs]
-    features = outputs[len(trace.ys) :] + outputs[: len(trace.ys)]
+        # An accelerator has half precision of its own.
+        program = Program(trace := in_carriers(recording, widens=sample.device == _CPU))
+    boundary = _boundary(step, recording, trace)
+    features = [torch.Size((2,) * c.dtype.is_complex + (c.shape or ())) for c in boundary.results]
     features += [torch.Size()] * bool(trace.error_flag)
     assert step.y_tree is not None
     executable = Executable(
-        trace, program, sample.device, step.y_tree, features, sample.ragged_axes, [*nonempty]
+        trace,
+        program,
+        sample.device,
+        step.y_tree,
+        features,
+        sample.ragged_axes,
+        [*nonempty],
+        boundary,
     )
     return executable, recording.captured, step.completed(recording.stream, nonempty)
+
+
+def _boundary(step: FlatStep, recording: Recording, trace: Trace) -> Boundary:
+    def crossing(tensor: Tensor, node: Node, *place: Any) -> Crossing:
+        shape = None if node in trace.weights else tuple(tensor.shape[1:])
+        return Crossing(tensor.dtype, node.dtype, shape, *place)
+
+    xs, states, _ = map(len, trace.arguments)
+    axes = dict(enumerate(step.padding.state_axes if step.padding else (), xs))
+    nodes = zip(recording.trace.inputs, [*trace.arguments.leaves, *trace.weights], strict=False)
+    inputs = [
+        crossing(recording.inputs[old], new, axes.get(at, 0)) for at, (old, new) in enumerate(nodes)
+    ]
+    ys = [
+        Crossing(y.dtype, node.dtype, tuple(y.shape[1:]), axis, is_per_token=True)
+        for y, node, axis in zip(recording.outputs, trace.ys, step.y_axes, strict=False)
+    ]
+    return Boundary(inputs, [*inputs[xs : xs + states], *ys])
 
 
 def check_tensors(tensors: Sequence[Tensor], device: torch.device) -> None:

@@ -26,6 +26,7 @@ from unpadded.compiler.refusal import Failure, Misfit, Refusal
 from unpadded.ragged import Ragged
 from unpadded.ragged.any_length import AnyLength
 from unpadded.ragged.container import unchecked
+from unpadded.steps.padding import NeedsPadding, Padding
 
 Step: TypeAlias = Callable[..., tuple[Any, Any]]
 # A value with a row for each sequence, or for each token. A row of a `Ragged` is itself a sequence.
@@ -33,16 +34,20 @@ Leaf: TypeAlias = Tensor | Ragged
 
 
 class FlatStep:
-    __slots__ = ("function", "trees", "y_tree")
+    __slots__ = ("function", "padding", "trees", "y_axes", "y_tree")
 
     def __init__(self, function: Step, trees: tuple[Tree, Tree, Tree]) -> None:
         if not callable(function):
             raise TypeError(f"step must be callable, but is of type {type(function).__name__}.")
         self.function, self.trees = function, trees  # of x, the state and the static
         self.y_tree: Tree | None = None  # known once the step has run
+        self.y_axes: tuple[int, ...] = ()  # the ragged axis of each y or 0, once it is recorded
+        self.padding: Padding | None = None
 
     def like(self, function: Step) -> FlatStep:
-        return FlatStep(function, self.trees)
+        other = FlatStep(function, self.trees)
+        other.padding = self.padding
+        return other
 
     @property
     def name(self) -> str:
@@ -108,13 +113,26 @@ class FlatStep:
             }
             pairs = zip(given.statics, positions, strict=True)
             statics = [unchecked(static, levels[p]) if p else static for static, p in pairs]
-            ys, states = self(given.xs, given.states, statics, is_recording=True)
-            if any(isinstance(y, Ragged) for y in ys):
-                raise Refusal("returns a Ragged as y", "Reduce it along its steps")
+            by_axis, states = {p.ragged_axis: p for p in levels}, [*given.states]
+            state_axes = self.padding.state_axes if self.padding else (0,) * len(states)
+            for at, p in enumerate(map(by_axis.get, state_axes)):
+                states[at] = unchecked(p.unpad(states[at]), levels[p]) if p else states[at]
+            ys, states = self(given.xs, states, statics, is_recording=True)
+            self.y_axes = tuple(map(_axis_of, ys))
+            if tuple(map(_axis_of, states)) != state_axes:
+                raise Refusal("moves its state from one ragged static to another")
+            ys, states = ([*map(self._padded, part)] for part in (ys, states))
             nonempty.update(p.ragged_axis for p, level in levels.items() if level.needs_tokens)
             return ys, states
 
         return step
+
+    def _padded(self, leaf: Any) -> Any:
+        if not (axis := _axis_of(leaf)):
+            return leaf
+        if not self.padding:
+            raise NeedsPadding("returns a Ragged as y", "Reduce it along its steps")
+        return leaf.offsets.steps.pad(leaf.values, self.padding.capacity(axis, leaf.shape[2:]))
 
     def observe(self, sample: Sample, is_single: bool = False) -> Observation:
         step, nonempty = self.like(self.function), set[int]()
@@ -124,7 +142,7 @@ class FlatStep:
 
     def completed(self, stream: OpStream, nonempty: set[int]) -> OpStream:
         """With what a program depends on that is no op."""
-        return stream._replace(ops=(*stream.ops, self.y_tree, *sorted(nonempty)))
+        return stream._replace(ops=(*stream.ops, self.y_tree, self.y_axes, *sorted(nonempty)))
 
 
 def single_step_call(
@@ -187,6 +205,16 @@ def as_failure() -> Iterator[None]:
         if "DefaultCPUAllocator" in str(error):
             raise
         raise Failure.of(error) from None
+
+
+def _axis_of(leaf: Any) -> int:
+    if not isinstance(leaf, Ragged):
+        return 0
+    level: Any = leaf.offsets
+    if not isinstance(level, AnyLength) or leaf.depth > 1:
+        action = "returns a Ragged that does not lie along a ragged static"
+        raise Refusal(action, "Reduce it along its steps")
+    return cast(Positions, level.steps).ragged_axis
 
 
 def _refuse_lengths() -> NoReturn:

@@ -47,6 +47,7 @@ class Form:
     ) -> None:
         interface, leaves = runner.interface, given.leaves
         self._name, self._has_error_flag = interface.name, runner.program.has_error_flag
+        self._checks = runner.program.checks
         self._y_tree, self._state_tree = interface.y_tree, trees[1]
         self._launch = loop.launcher(batch)
 
@@ -72,6 +73,6 @@ class Form:
         results = [*starmap(_torch.empty_on_cpu, self._results)]
         self._launch(addresses, results)
         if self._has_error_flag and results[-1].any():
-            raise failed_check(self._name)
+            raise failed_check(self._name, self._checks)
         states = [results[at] for at in self._states]
         return self._y_tree.build(results[self._ys]), self._state_tree.build(states)

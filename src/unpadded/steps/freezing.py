@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from unpadded.compiler.record import carried
 from unpadded.compiler.stage.inference import fold_weights, work_out
 from unpadded.compiler.stage.precision import in_precision
 from unpadded.export import FrozenProgram, Interface
@@ -17,7 +18,10 @@ def frozen_program(interface: Interface, binding: Binding, precision: str) -> Fr
     cpu_backend().check_dtypes(loop)
     with compiling():
         loop, folded = fold_weights(in_precision(loop, precision))
-    live = dict(zip(trace.weights, [*binding.tensors, *binding.scalars], strict=True))
+    given = zip(trace.weights, [*binding.tensors, *binding.scalars], strict=True)
+    live = {node: carried(tensor, node.dtype, 0) for node, tensor in given}
     weights = [value.clone() for value in work_out(folded, live)]
     derived = list(trace.derived.values())
-    return FrozenProgram(interface, precision, loop, derived, executable.nonempty, weights)
+    return FrozenProgram(
+        interface, precision, loop, derived, executable.nonempty, weights, trace.checks
+    )

@@ -73,7 +73,8 @@ class FrozenStep(Sealed):
 
         :meta private:
         """
-        if self.runner.program.has_plain_frames and 0 < batch.tokens <= MAX_TOKENS:
+        is_plain = self.runner.program.has_plain_frames and self.runner.boundary.is_direct
+        if is_plain and 0 < batch.tokens <= MAX_TOKENS:
             with lock:
                 store(self.forms, key, Form(self.runner, loop, batch, *call), MAX_FORMS)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from unpadded.export.document import bytes_of
 from unpadded.export.graph_program import GraphProgram
 from unpadded.ragged import checked_offsets
 from unpadded.steps.autograd import derive
+from unpadded.steps.boundary import Boundary, Crossing
 from unpadded.steps.compiling import compiling
 from unpadded.steps.eager import Results
 from unpadded.steps.executable import cpu_backend, resolve_backend
@@ -34,7 +36,10 @@ class FrozenRunner:
     def __init__(self, program: FrozenProgram) -> None:
         self.program, self.interface = program, program.interface
         self.ragged_axes, self._packed = program.ragged_axes, program.weight_values
-        self.result_types = [*self.interface.arguments.states, *self.interface.ys]
+        arguments = self.interface.arguments
+        results = [*arguments.states, *self.interface.ys]
+        self.boundary = Boundary([*map(_crossing, arguments.leaves)], [*map(_crossing, results)])
+        self.result_types = [leaf.carrier for leaf in results]
         self.result_types += [LeafType(torch.bool, ())] * program.has_error_flag
         self.loop = self.packed(program.loop)
 
@@ -63,10 +68,10 @@ class FrozenRunner:
     def graph_program(self) -> GraphProgram:
         program, name = self.program, self.interface.name
         digest = hashlib.sha256(b"".join(map(bytes_of, program.weights))).hexdigest()
-        features = [
-            leaf.features for leaf in (*self.interface.arguments.states, *self.interface.ys)
-        ]
-        return GraphProgram(name, program.loop, features, program.nonempty, digest=digest)
+        features = [leaf.features for leaf in self.result_types[: len(self.boundary.results)]]
+        return GraphProgram(
+            name, program.loop, features, program.nonempty, digest=digest, checks=program.checks
+        )
 
     @cached
     def in_torch_ops(self) -> Runner:
@@ -91,7 +96,8 @@ class FrozenRunner:
             pairs = list(zip(shapes, self.result_types, strict=True))[states:]
             results += [torch.empty(shape, dtype=t.dtype, device="cpu") for shape, t in pairs]
         if self.program.has_error_flag and results.pop().any():
-            raise failed_check(self.interface.name)
+            raise failed_check(self.interface.name, self.program.checks)
+        results = self.boundary.leave(results, batch)
         return results[states:], step.trees[1].reorder(self.interface.trees[1], results[:states])
 
     def inputs(
@@ -116,7 +122,9 @@ class FrozenRunner:
                     f"{type(tensor).__name__} of layout {tensor.layout}."
                 )
         inputs = [tensor.detach() if tensor.requires_grad else tensor for tensor in inputs]
-        return batch, inputs + [derive(what, batch) for what in self.program.derived]
+        return batch, self.boundary.enter(inputs) + [
+            derive(what, batch) for what in self.program.derived
+        ]
 
     def _offsets(self, batch: Batch, leaves: Arguments[Any]) -> dict[int, Any]:
         names, found = self.interface.trees[2].names("static"), dict[int, Any]()
@@ -148,6 +156,10 @@ class FrozenRunner:
             )
 
 
+def _crossing(leaf: LeafType) -> Crossing:
+    return Crossing(leaf.dtype, leaf.carrier.dtype, leaf.features)
+
+
 def frozen_backend(step: FlatStep, backend: str) -> str:
     """For a frozen step, "eager" is a frame at a time. The environment has no say."""
     if backend == "triton":
@@ -155,8 +167,10 @@ def frozen_backend(step: FlatStep, backend: str) -> str:
     return "native" if backend == "auto" else resolve_backend(backend)
 
 
-def failed_check(name: str) -> ValueError:
+def failed_check(name: str, lines: Sequence[str]) -> ValueError:
+    place = f" at {' or '.join(lines)}" * bool(lines)
     return ValueError(
-        f"{name} met a matrix that it cannot factorise or invert. Run the step that it was made "
-        "from on these arguments for torch's own error."
+        f"{name} failed a check{place}: an assertion, the validation of a distribution, or a "
+        "matrix that it cannot factorise or invert. Run the step that it was made from on these "
+        "arguments for the error itself."
     )

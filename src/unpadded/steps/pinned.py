@@ -38,8 +38,7 @@ class Pinned:
         executable = binding.executable
         self._examples = Arguments(*([leaf.detach().clone() for leaf in part] for part in leaves))
         types = Arguments(*([*map(LeafType.of, part)] for part in leaves))
-        pairs = zip(executable.trace.ys, executable.features[len(leaves.states) :], strict=False)
-        ys = [LeafType(node.dtype, tuple(features)) for node, features in pairs]
+        ys = [y.leaf_type for y in executable.boundary.results[len(leaves.states) :]]
         self.interface = Interface(step.name, step.trees, types, executable.y_tree, ys)
         with compiling():
             self.function = _snapshot(step, batch, leaves, binding)

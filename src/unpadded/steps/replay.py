@@ -17,6 +17,7 @@ from unpadded.compiler.ir.evaluate import Rows, evaluate
 from unpadded.compiler.noise import SEED
 from unpadded.compiler.record import Arguments, Trace, call_unchanged, intercepting
 from unpadded.ragged import Ragged
+from unpadded.steps.boundary import Crossing
 from unpadded.steps.cache import look_up
 from unpadded.steps.eager import Leaves, Results, run_eagerly
 from unpadded.steps.executable import Binding
@@ -34,11 +35,12 @@ def replay(
 ) -> list[Tensor | None]:
     """`then` and `inputs` are those of the forward pass."""
     trace, axes = then.executable.trace, then.executable.ragged_axes
+    boundary = then.executable.boundary
     with torch.enable_grad(), without_autocast(batch.device):
         aliases = {node: t.view_as(t) for node, t in zip(trace.inputs, inputs, strict=True)}
-        leaves: Arguments[Any] = Arguments(
-            *([aliases[n] for n in part] for part in trace.arguments)
-        )
+        crossings = zip(aliases.items(), boundary.inputs, strict=False)
+        own = {node: crossing.outward(alias, batch) for (node, alias), crossing in crossings}
+        leaves: Arguments[Any] = Arguments(*([own[n] for n in part] for part in trace.arguments))
         leaves.statics = [
             Ragged.from_offsets(static, batch.ragged_axes[axis]) if axis else static
             for static, axis in zip(leaves.statics, axes, strict=True)
@@ -49,7 +51,7 @@ def replay(
             f"A second derivative has to run {step.name} again, but a Python value that it reads "
             'has changed since the forward pass. Pass backend="eager" to scan.'
         )
-    stand_ins = {id(t): aliases[node] for t, node in zip(now.tensors, trace.weights, strict=False)}
+    stand_ins = {id(t): own[node] for t, node in zip(now.tensors, trace.weights, strict=False)}
 
     def with_same_noise(xs: Leaves, states: Leaves, statics: Leaves) -> Results:
         ragged_axes = {m: static for m, static in zip(axes, statics, strict=True) if m}
@@ -61,7 +63,8 @@ def replay(
     swapped = intercepting(lambda tensor: stand_ins.get(id(tensor), tensor), call_unchanged)
     with torch.enable_grad(), without_autocast(batch.device), swapped:
         ys, final = run_eagerly(with_same_noise if SEED in aliases else step, batch, leaves)
-    given = [(t, grad) for t, grad in zip((*final, *ys), grads, strict=False) if grad is not None]
+        results = [*map(Crossing.inward, boundary.results, (*final, *ys))]
+    given = [(t, grad) for t, grad in zip(results, grads, strict=False) if grad is not None]
     sources = [alias for alias in aliases.values() if alias.requires_grad]
     gradients = iter(_torch.differentiate(given, sources, create_graph=torch.is_grad_enabled()))
     return [next(gradients) if alias.requires_grad else None for alias in aliases.values()]

@@ -15,9 +15,10 @@ from unpadded.compiler.refusal import Circumstance, Refusal
 from unpadded.ragged import Ragged, checked_offsets
 from unpadded.steps.eager import first_rows
 from unpadded.steps.flat_step import FlatStep, made_up_row
+from unpadded.steps.padding import NeedsPadding, padded
 
 outer_level = partial(Circumstance, "is given whole sequences, since an outer level is scanned")
-ragged_state = partial(Refusal, "has a Ragged in its state", "Use a dense state")
+ragged_state = partial(NeedsPadding, "has a Ragged in its state", "Use a dense state")
 nested_static = partial(Refusal, "has a static input of several ragged levels", "Flatten it to one")
 
 
@@ -28,13 +29,13 @@ def signature_of(step: FlatStep, batch: Batch, leaves: Arguments[Any]) -> Hashab
             return outer_level()
         parts += type(x), x.shape[1:], x.dtype, x.requires_grad
     for state in leaves.states:
-        if isinstance(state, Ragged):
+        if isinstance(state, Ragged) and not step.padding:
             return ragged_state()
         parts += type(state), state.shape[1:], state.dtype
     if leaves.statics:
         if any(isinstance(static, Ragged) and static.depth > 1 for static in leaves.statics):
             return nested_static()
-        parts += _ragged_axes(leaves.statics)
+        parts += step.padding, *_ragged_axes(leaves.statics)
         for static in tokens_of(leaves.statics):
             parts += type(static), static.shape[1:], static.dtype, static.requires_grad
     return tuple(parts)
@@ -43,6 +44,9 @@ def signature_of(step: FlatStep, batch: Batch, leaves: Arguments[Any]) -> Hashab
 def sample_of(step: FlatStep, batch: Batch, leaves: Arguments[Any]) -> Sample:
     """Some of the real rows, since made-up ones might be indices out of range."""
     xs, states, statics = first_rows(batch, leaves, PROBE_ROWS)
+    if padding := step.padding:
+        pairs = zip(states, padding.state_axes, strict=True)
+        states = [padded(s, padding.capacity(at, s.shape[2:])) if at else s for s, at in pairs]
     parts = (xs, states, tokens_of(statics))
     tensors = Arguments(*([with_values(t if len(t) else made_up_row(t)) for t in p] for p in parts))
     rows = int(np.count_nonzero(np.diff(batch.offsets)))

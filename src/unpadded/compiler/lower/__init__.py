@@ -13,7 +13,9 @@ from unpadded.compiler.lower import (
     reductions,
     resampling,
 )
+from unpadded.compiler.lower.complex_numbers import complex_decomposition
 from unpadded.compiler.lower.indexing import one_hot, shape_from_values
+from unpadded.compiler.lower.layers import RECURRENT_LAYERS
 from unpadded.compiler.lower.linalg import RAISING, SMALL_MATRICES
 from unpadded.compiler.lower.random import Draw, is_random, run_random
 from unpadded.compiler.lower.tables import DECOMPOSITIONS, PRIMITIVES
@@ -22,8 +24,10 @@ __all__ = [
     "DECOMPOSITIONS",
     "PRIMITIVES",
     "RAISING",
+    "RECURRENT_LAYERS",
     "SMALL_MATRICES",
     "Draw",
+    "complex_decomposition",
     "fused_cells",
     "is_random",
     "max_pooling",

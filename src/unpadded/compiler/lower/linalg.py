@@ -6,7 +6,8 @@ singular matrix gives NaN, and no error.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -15,11 +16,13 @@ from torch import Tensor, where
 from unpadded.compiler.refusal import Refusal
 
 MAX_ORDER = 32
+_RESULTS: Any = torch.return_types
 
 
 def _identity(matrix: Tensor) -> Tensor:
     order = matrix.shape[-1]
-    if matrix.dim() < 2 or matrix.shape[-2] != order or not matrix.is_floating_point():
+    is_square = matrix.dim() >= 2 and matrix.shape[-2] == order
+    if not (is_square and (matrix.is_floating_point() or matrix.is_complex())):
         raise Refusal("does linear algebra on what is not a square matrix of floats")
     if not 0 < order <= MAX_ORDER:
         raise Refusal(
@@ -28,50 +31,93 @@ def _identity(matrix: Tensor) -> Tensor:
     return torch.eye(order, dtype=matrix.dtype, device=matrix.device)
 
 
-def _eliminate(matrix: Tensor, right: Tensor) -> tuple[Tensor, Tensor]:
-    """Gauss-Jordan with partial pivoting: the solution, and numbers whose product is the `det`."""
+def _first(failures: Sequence[Tensor]) -> Tensor:
+    """LAPACK's `info`: the number of the first pivot that fails, from 1, or else 0."""
+    info = torch.zeros_like(failures[0], dtype=torch.int32)
+    for number, has_failed in reversed(list(enumerate(failures, 1))):
+        info = where(has_failed, number, info)
+    return info
+
+
+def _eliminate(
+    matrix: Tensor, right: Tensor, for_zero: float = torch.nan
+) -> tuple[Tensor, list[Tensor], Tensor]:
+    """Gauss-Jordan with partial pivoting, which adds `for_zero` to a pivot of zero.
+
+    It gives the solution, numbers whose product is the determinant, and `info`.
+    """
     order = len(_identity(matrix))
     batch = torch.broadcast_tensors(matrix[..., :1, :0], right[..., :1, :0])[0].shape[:-2]
     rest = torch.cat([matrix.expand(*batch, order, -1), right.expand(*batch, order, -1)], -1)
-    rows, pivots = torch.arange(order, device=matrix.device)[:, None], []
+    rows, pivots, zeros = torch.arange(order, device=matrix.device)[:, None], [], []
     for at in range(order):
         best = rest[..., at:, :1].detach().abs().argmax(-2, keepdim=True) + at
         chosen = where(rows == best, rest, 0).sum(-2, keepdim=True)
         rest = where(rows == best, rest[..., at : at + 1, :], rest)
         pivot = chosen[..., :1]
-        scaled = chosen[..., 1:] / where(pivot == 0, torch.nan, pivot)
+        zeros.append(pivot[..., 0, 0] == 0)
+        pivot = where(pivot == 0, pivot + for_zero, pivot)
+        scaled = chosen[..., 1:] / pivot
         rest = where(rows == at, scaled, rest[..., 1:] - rest[..., :1] * scaled)
-        pivots.append(where(best == at, pivot, -pivot)[..., 0])
-    return rest, torch.cat(pivots, -1)
+        pivots.append(where(best == at, pivot, -pivot)[..., 0, 0])
+    return rest, pivots, _first(zeros)
 
 
-def _solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
-    if not left:
-        return _solve(A.mT, B.mT).mT
-    if B.dim() == 1 or B.shape == A.shape[:-1]:
-        return _eliminate(A, B[..., None])[0][..., 0]
-    return _eliminate(A, B)[0]
+def _solve_ex(A: Tensor, B: Tensor, *, left: bool = True, check_errors: bool = False) -> Any:
+    is_vector = left and (B.dim() == 1 or B.shape == A.shape[:-1])
+    matrix, right = (A, B[..., None] if is_vector else B) if left else (A.mT, B.mT)
+    solution, _, info = _eliminate(matrix, right)
+    solution = solution[..., 0] if is_vector else solution if left else solution.mT
+    if info.shape != A.shape[:-2]:
+        info = _eliminate(matrix, matrix[..., :0])[2]
+    return _RESULTS.linalg_solve_ex((solution, info))
 
 
-def _inverse(A: Tensor) -> Tensor:
-    return _eliminate(A, _identity(A))[0]
+def _inverse_ex(A: Tensor, *, check_errors: bool = False) -> Any:
+    inverse, _, info = _eliminate(A, _identity(A))
+    return _RESULTS.linalg_inv_ex((inverse, info))
 
 
 def _solve_triangular(
     A: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> Tensor:
-    triangle = A.triu(int(unitriangular)) if upper else A.tril(-int(unitriangular))
-    triangle = triangle + _identity(A) if unitriangular else triangle
-    return _eliminate(triangle, B)[0] if left else _eliminate(triangle.mT, B.mT)[0].mT
+    if not left:
+        return _solve_triangular(A.mT, B.mT, upper=not upper, unitriangular=unitriangular).mT
+    if upper:
+        backwards = A.flip(-2, -1), B.flip(-2)
+        return _solve_triangular(*backwards, upper=False, unitriangular=unitriangular).flip(-2)
+    rest, solved = torch.broadcast_tensors(A[..., :1], B)[1], []
+    for at in range(len(_identity(A))):
+        row, column = rest[..., :1, :], A[..., at:, at : at + 1]
+        solved.append(row if unitriangular else row / column[..., :1, :])
+        rest = rest[..., 1:, :] - column[..., 1:, :] * solved[-1]
+    return torch.cat(solved, -2)
+
+
+def _triangular_solve(
+    input: Tensor,
+    A: Tensor,
+    upper: bool = True,
+    transpose: bool = False,
+    unitriangular: bool = False,
+) -> Any:
+    matrix = A.mT if transpose else A
+    found = _solve_triangular(matrix, input, upper=upper != transpose, unitriangular=unitriangular)
+    return _RESULTS.triangular_solve((found, A.expand(*found.shape[:-2], -1, -1).clone()))
+
+
+def _det(A: Tensor) -> Tensor:
+    # A singular matrix has a gradient too, which is nearly that of its neighbour.
+    _, pivots, info = _eliminate(A, A[..., :0], torch.finfo(A.dtype).eps)
+    det = reduce(torch.mul, pivots)
+    return where(info > 0, det - det.detach(), det)
 
 
 def _slogdet(A: Tensor) -> Any:
-    pivots = _eliminate(A, A[..., :0])[1]
-    # After a pivot of zero, the later ones are NaN.
-    is_singular = (pivots == 0).any(-1)
-    sign = where(is_singular, 0, pivots.detach().sign().prod(-1))
-    size = where(is_singular, -torch.inf, pivots.abs().log().sum(-1))
-    return torch.return_types.linalg_slogdet((sign, size))  # type: ignore[attr-defined]
+    _, pivots, info = _eliminate(A, A[..., :0])
+    sign = reduce(torch.mul, [(p if p.is_complex() else p.detach()).sgn() for p in pivots])
+    size = torch.stack(pivots, -1).abs().log().sum(-1)
+    return _RESULTS.linalg_slogdet((where(info > 0, 0, sign), where(info > 0, -torch.inf, size)))
 
 
 def _logdet(A: Tensor) -> Tensor:
@@ -80,27 +126,60 @@ def _logdet(A: Tensor) -> Tensor:
     return logdet
 
 
-def _cholesky(A: Tensor, upper: bool = False) -> Tensor:
-    if upper:
-        return _cholesky(A.mT).mT
-    order = len(_identity(A))
+def _cholesky_ex(A: Tensor, upper: bool = False, *, check_errors: bool = False) -> Any:
+    order, A = len(_identity(A)), A.mH if upper else A
     # torch reads one triangle, but gives the gradient for a symmetric matrix.
-    mean = (A + A.mT) / 2
-    rest, columns = A.detach().tril() + (mean - mean.detach()), []
+    mean = (A + A.mH) / 2
+    rest, columns, failures = A.detach().tril() + (mean - mean.detach()), [], []
     for at in range(order):
-        column = rest[..., :1] / rest[..., :1, :1].sqrt()
-        rest = rest[..., 1:, 1:] - column[..., 1:, :] * column[..., 1:, :].mT
+        pivot = rest[..., :1, :1].real
+        failures.append(~(pivot[..., 0, 0] > 0))
+        column = rest[..., :1] / pivot.sqrt()
+        rest = rest[..., 1:, 1:] - column[..., 1:, :] * column[..., 1:, :].mH
         columns.append(torch.nn.functional.pad(column, (0, 0, at, 0)))
-    return torch.cat(columns, -1)
+    lower = torch.cat(columns, -1)
+    return _RESULTS.linalg_cholesky_ex((lower.mH if upper else lower, _first(failures)))
 
 
-SMALL_MATRICES: dict[Callable[..., Any], Callable[..., Any]] = {
-    torch.linalg.solve: _solve,
-    torch.linalg.solve_triangular: _solve_triangular,
-    torch.linalg.cholesky: _cholesky,
-    torch.linalg.slogdet: _slogdet,
-    **dict.fromkeys((torch.linalg.inv, torch.inverse, Tensor.inverse), _inverse),
-    **dict.fromkeys((torch.logdet, Tensor.logdet), _logdet),
+def _cholesky_solve(input: Tensor, input2: Tensor, upper: bool = False) -> Tensor:
+    # torch reads one triangle, but gives the gradient for a full matrix.
+    factor = input2.mH if upper else input2
+    half = _solve_triangular(factor, input, upper=False)
+    solution = _solve_triangular(factor.mH, half, upper=True)
+    if not factor.requires_grad:
+        return solution
+    zeros, fixed = (factor - factor.detach()).triu(1), factor.detach().tril()
+    change = (zeros @ fixed.mH + fixed @ zeros.mH) @ solution.detach()
+    return solution - _cholesky_solve(change, fixed)
+
+
+def _cholesky_inverse(input: Tensor, upper: bool = False) -> Tensor:
+    return _cholesky_solve(_identity(input), input, upper)
+
+
+def _spellings(name: str) -> list[Callable[..., Any]]:
+    return [getattr(owner, name) for owner in (torch.linalg, torch, Tensor) if hasattr(owner, name)]
+
+
+# Each gives its result, and LAPACK's `info`. Without the suffix, torch raises unless that is 0.
+_WITH_INFO: dict[str, Callable[..., Any]] = {
+    "solve": _solve_ex,
+    "inv": _inverse_ex,
+    "cholesky": _cholesky_ex,
 }
-# Those that torch refuses a singular matrix in, or one that is not positive definite.
-RAISING = {f for f, ours in SMALL_MATRICES.items() if ours in (_solve, _inverse, _cholesky)}
+_BY_NAME: dict[str, Callable[..., Any]] = {
+    **{f"{name}_ex": ours for name, ours in _WITH_INFO.items()},
+    "solve_triangular": _solve_triangular,
+    "triangular_solve": _triangular_solve,
+    "cholesky_solve": _cholesky_solve,
+    "cholesky_inverse": _cholesky_inverse,
+    "det": _det,
+    "slogdet": _slogdet,
+    "logdet": _logdet,
+}
+SMALL_MATRICES = {f: ours for name, ours in _BY_NAME.items() for f in _spellings(name)}
+RAISING: dict[Callable[..., Any], Callable[..., Any]] = {
+    f: ours
+    for name, ours in (_WITH_INFO | {"inverse": _inverse_ex}).items()
+    for f in _spellings(name)
+}

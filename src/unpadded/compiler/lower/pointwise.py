@@ -34,6 +34,7 @@ decompose_all(
         "signbit": lambda x: torch.ones_like(x).copysign(x) < 0,
         "sign": lambda x: (x > 0).to(x.dtype) - (x < 0).to(x.dtype),
         "sgn": torch.sign,
+        "angle": lambda x: where(x.isnan(), x, (x < 0).to(torch.result_type(x, 1.0)) * math.pi),
         "fill": lambda x, value: _like(value, x).expand_as(x),
         # These four are folded, unless their number has become an input.
         "scalar_tensor": lambda value, **_: value,

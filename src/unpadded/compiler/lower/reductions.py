@@ -148,6 +148,8 @@ decompose_all(
         "norm": lambda x, p=2, *args, **kwargs: _norm(x, 2 if p is None else p, *args, **kwargs),
         "any": lambda x, dim=None, _=False: x.bool().amax(axes_of(x, dim)),
         "all": lambda x, dim=None, _=False: x.bool().amin(axes_of(x, dim)),
+        "_is_all_true": torch.all,
+        "_is_any_true": torch.any,
         "max": partial(_extreme, torch.amax),
         "min": partial(_extreme, torch.amin),
         "argmax": partial(_arg_extreme, torch.amax),

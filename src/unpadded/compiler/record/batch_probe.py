@@ -22,7 +22,7 @@ from unpadded.compiler.record.run import (
     probe_lengths,
     probe_rows,
 )
-from unpadded.compiler.record.storages import stand_in_for
+from unpadded.compiler.record.storages import is_inexact, stand_in_for
 from unpadded.compiler.record.trace import Arguments, Recording
 from unpadded.compiler.refusal import Refusal
 
@@ -102,7 +102,7 @@ class BatchProbe:
         return recorded.detach()[self._picks[self._batch.ragged_axes[node.name]]]
 
     def _jittered(self, tensor: Tensor) -> Tensor:
-        if self._jitter is None or not tensor.is_floating_point():
+        if self._jitter is None or not is_inexact(tensor):
             return tensor
         noise = torch.from_numpy(self._jitter.standard_normal(tuple(tensor.shape))).to(tensor)
         return tensor + tensor * noise * (_JITTER * torch.finfo(tensor.dtype).eps)

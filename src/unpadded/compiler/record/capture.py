@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from unpadded._torch import rewriting_function_arguments, without_function_modes
+from unpadded import _torch
 
 # Given a torch function and its arguments, it calls that function or something in its place.
 Interceptor = Callable[[Callable[..., Any], Any, Any], Any]
@@ -30,7 +30,11 @@ def intercepting(swap: Callable[[Tensor], Tensor], interceptor: Interceptor) -> 
     """
     mode, token = _Swapping(swap, interceptor), _intercepting.set(True)
     try:
-        with rewriting_function_arguments(mode.swap_all), mode:
+        with (
+            _torch.rewriting_function_arguments(mode.swap_all),
+            _torch.rewriting_transformed_tensors(mode.swap_all),
+            mode,
+        ):
             yield
     finally:
         _intercepting.reset(token)
@@ -46,8 +50,12 @@ class _Swapping(TorchFunctionMode):
         self._swap, self._interceptor = swap, interceptor
 
     def swap_all(self, value: Any) -> Any:
-        with without_function_modes():
-            return map_tensors(self._swap, value)
+        with _torch.without_function_modes():
+            return map_tensors(self._swap_one, value)
+
+    def _swap_one(self, tensor: Tensor) -> Tensor:
+        # What a transform holds was swapped on its way in.
+        return tensor if _torch.is_wrapped(tensor) else self._swap(tensor)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self._interceptor(func, self.swap_all(args), self.swap_all(kwargs) if kwargs else {})

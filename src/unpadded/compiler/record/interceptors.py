@@ -11,17 +11,26 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from unpadded._torch import traceable_assert
 from unpadded.compiler import lower
-from unpadded.compiler.ir import Rate, build
+from unpadded.compiler.ir import Rate
+from unpadded.compiler.record.checks import passing_answer
 from unpadded.compiler.record.matrix_functions import MATRIX_FUNCTIONS, record_matrix_function
 from unpadded.compiler.record.observer import Observer, reads_a_value
+from unpadded.compiler.record.storages import literal_of
 from unpadded.compiler.refusal import Refusal
 
 _EXPORTS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.apply_)
 # Torch reads the tensors in a list as numbers, and hides that from the recorder.
 _CONSTRUCTORS = (torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
 _SUBSCRIPTS = (Tensor.__getitem__, Tensor.__setitem__)
-_NUMBERS = (Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__bool__)
+_NUMBERS = (Tensor.__float__, Tensor.__int__, Tensor.__index__, Tensor.__complex__)
+# Those that give a bool, each with a way to get it as a tensor whose elements must all be true.
+_QUESTIONS: dict[Callable[..., Any], Callable[..., Tensor]] = {
+    **dict.fromkeys((Tensor.__bool__, Tensor.is_nonzero, torch.is_nonzero), lambda t: _one(t) != 0),
+    **dict.fromkeys((torch.allclose, Tensor.allclose), torch.isclose),
+    **dict.fromkeys((torch.equal, Tensor.equal), lambda a, b: _equal(a, b)),
+}
 _ATTENTION = (F.scaled_dot_product_attention, F.multi_head_attention_forward)
 _GET_GRAD = inspect.getattr_static(Tensor, "grad").__get__
 _SET_DATA = inspect.getattr_static(Tensor, "data").__set__
@@ -43,7 +52,7 @@ def _export(
     with observer.pausing():
         exported = method(tensor, *args, **kwargs)
         if exported is tensor:
-            observer.declare(tensor, build.literal(tensor))
+            observer.declare(tensor, literal_of(tensor))
         return exported
 
 
@@ -72,6 +81,39 @@ def _as_number(observer: Observer, method: Callable[..., Any], tensor: Tensor) -
     if not _is_constant(observer, tensor):
         raise reads_a_value()
     return method(tensor)
+
+
+def _ask(observer: Observer, question: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if _is_constant(observer, (args, kwargs)):
+        return question(*args, **kwargs)
+    if (answer := passing_answer(args[0] if question is Tensor.__bool__ else None)) is None:
+        raise reads_a_value()
+    holds = _QUESTIONS[question](*args, **kwargs).all()
+    observer.note_check(~holds if answer else holds)
+    return answer
+
+
+def _one(tensor: Tensor) -> Tensor:
+    if tensor.numel() != 1:
+        raise RuntimeError(f"The truth of a tensor of {tensor.numel()} values is ambiguous.")
+    return tensor.detach().reshape(())
+
+
+def _equal(a: Tensor, b: Tensor) -> Tensor:
+    return a == b if a.shape == b.shape else a.new_zeros((), dtype=torch.bool)
+
+
+def _item(observer: Observer, method: Callable[..., Any], tensor: Tensor) -> Any:
+    """A number that only goes into a check stays a tensor, with the precision of Python's."""
+    if _is_constant(observer, tensor):
+        return method(tensor)
+    if passing_answer() is None and passing_answer(is_number=True) is None:
+        raise reads_a_value()
+    return _one(tensor).double() if tensor.is_floating_point() else _one(tensor)
+
+
+def _assert(observer: Observer, _: Any, condition: Tensor, message: str) -> None:
+    observer.note_check(_one(condition) == 0)
 
 
 def _unfused(_: Observer, attention: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -111,6 +153,10 @@ _REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
     **dict.fromkeys(_CONSTRUCTORS, _construct),
     **dict.fromkeys(_SUBSCRIPTS, _subscript),
     **dict.fromkeys(_NUMBERS, _as_number),
+    **dict.fromkeys(_QUESTIONS, _ask),
+    **dict.fromkeys(lower.RECURRENT_LAYERS, lambda _, f, *args: lower.RECURRENT_LAYERS[f](*args)),
+    Tensor.item: _item,
+    traceable_assert: _assert,
     **dict.fromkeys(_ATTENTION, _unfused),
     F.one_hot: lambda _, __, *args, **kwargs: lower.one_hot(*args, **kwargs),
     Tensor.__repr__: _show,

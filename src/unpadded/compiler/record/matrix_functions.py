@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unpadded._torch import Function, differentiate
+from unpadded._torch import Function, differentiate, is_wrapped, without_transforms
 from unpadded.compiler.ir import Rate
 from unpadded.compiler.lower import RAISING, SMALL_MATRICES
 from unpadded.compiler.record.capture import tensors_in
@@ -22,8 +22,9 @@ from unpadded.compiler.record.opaque import BoundFunction
 from unpadded.compiler.refusal import Refusal
 
 _NAMES = (
-    "cholesky cholesky_inverse cholesky_solve det eigh eigvalsh householder_product inv inverse "
-    "logdet matrix_exp matrix_norm pinv pinverse qr slogdet solve solve_triangular svd svdvals"
+    "cholesky cholesky_ex cholesky_inverse cholesky_solve det eigh eigvalsh householder_product "
+    "inv inv_ex inverse logdet matrix_exp matrix_norm pinv pinverse qr slogdet solve solve_ex "
+    "solve_triangular svd svdvals triangular_solve"
 )
 MATRIX_FUNCTIONS = [
     getattr(owner, name)
@@ -41,16 +42,13 @@ def record_matrix_function(
         rate = observer.rate_of(inputs)
     if rate is Rate.CONSTANT or "out" in kwargs:
         return function(*args, **kwargs)
-    if rate > Rate.WEIGHT:
-        result = SMALL_MATRICES.get(function, function)(*args, **kwargs)
-    else:
-        result = _as_one_node(observer, function, args, kwargs)
-    if function in RAISING:
-        flag = result.detach().isnan().any()
-        for tensor in inputs if function is not torch.linalg.cholesky else ():
-            flag = flag & ~tensor.detach().isnan().any()  # which the others pass on
-        observer.error_flags.append(flag)
-    return result
+    if rate is Rate.WEIGHT and not any(map(is_wrapped, inputs)):
+        with without_transforms():  # torch itself runs this at each call, and so raises
+            return _as_one_node(observer, function, args, kwargs)
+    result = (RAISING.get(function) or SMALL_MATRICES.get(function, function))(*args, **kwargs)
+    if function in RAISING or kwargs.get("check_errors"):
+        observer.note_check(result.info != 0)
+    return result[0] if function in RAISING else result
 
 
 def _as_one_node(observer: Observer, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -14,12 +14,12 @@ from torch import Tensor, UntypedStorage
 from unpadded import _torch
 from unpadded._torch import Op, op_name
 from unpadded.compiler import lower
-from unpadded.compiler.ir import Node, Rate, build
+from unpadded.compiler.ir import Node, Rate
 from unpadded.compiler.record.capture import Interceptor, intercepting, map_tensors, tensors_in
 from unpadded.compiler.record.opaque import BoundFunction
-from unpadded.compiler.record.storages import stand_in_for, storage_of
+from unpadded.compiler.record.storages import placeholder_for, stand_in_for, storage_of
 from unpadded.compiler.record.trace import Scalar
-from unpadded.compiler.refusal import Failure, Refusal, is_about_values, running_line
+from unpadded.compiler.refusal import Failure, Line, Refusal, is_about_values, running_line
 
 # Twenty Runge-Kutta steps of a two-layer network are 2,800. Each op takes 1 to 4 ms to compile.
 MAX_OPS = 10_000
@@ -39,6 +39,11 @@ class Captured:
     node: Node
 
 
+class Check(NamedTuple):
+    failures: Tensor  # true where the step, or torch, would have raised
+    line: Line | None
+
+
 class Observer(_torch.DispatchMode):
     """Refuses a step before it reads a tensor's value or writes to one of the user's tensors.
 
@@ -50,7 +55,7 @@ class Observer(_torch.DispatchMode):
         self.ops: list[Hashable] = []
         self.scalars: list[Scalar] = []
         self.captured: dict[int, Captured] = {}
-        self.error_flags: list[Tensor] = []  # true where torch would have raised
+        self.checks: list[Check] = []
         self.rates: dict[UntypedStorage, Rate] = {}
         self.in_backward = False
         self._draw, self._new_stand_in = draw, stand_in
@@ -101,7 +106,13 @@ class Observer(_torch.DispatchMode):
 
     def rate_of(self, value: Any) -> Rate:
         """How often the fastest of the tensors in `value` changes."""
-        return max([Rate.CONSTANT, *[self.rates[t.untyped_storage()] for t in tensors_in(value)]])
+        tensors = map(_torch.unwrapped, tensors_in(value))
+        return max([Rate.CONSTANT, *[self.rates[t.untyped_storage()] for t in tensors]])
+
+    def note_check(self, failures: Tensor) -> None:
+        """The step goes on as if none of `failures`, which it must not write to, were true."""
+        self.log("check", failures := _torch.unwrapped(failures))
+        self.checks.append(Check(failures, running_line(self._boundary)))
 
     def check_writable(self, tensor: Tensor) -> None:
         if storage_of(tensor) in self._read_only:
@@ -163,6 +174,9 @@ class Observer(_torch.DispatchMode):
             raise Refusal(action, "Turn an inner loop into more steps of the scan")
         if name == "_is_any_true" and self.in_backward:  # anomaly mode, looking for NaN
             return self._dispatch(torch.ops.aten.zeros.default, ([],), {"dtype": torch.bool})
+        if name == "_assert_async":
+            self.note_check(self._dispatch(torch.ops.aten.logical_not.default, args[:1], {}))
+            return None
         if name in FROM_PYTHON:
             args, rate = (args[0].clone(),), Rate.CONSTANT
             self.scalars.append(Scalar(args[0].clone()))
@@ -186,12 +200,15 @@ class Observer(_torch.DispatchMode):
         check_compilable(op, rate)
         written = self._written(op, args, kwargs) if _torch.written_arguments(op) else ()
         if lower.is_random(op):
-            result, rate = lower.run_random(op, self._draw, args, kwargs), Rate.TOKEN
+            result, rate = self._sample(op, args, kwargs), Rate.TOKEN
         else:
             result = op(*args, **kwargs)
         for tensor in written:
             self.rates[tensor.untyped_storage()] = rate
         return result, rate
+
+    def _sample(self, op: Op, args: Any, kwargs: Any) -> Any:
+        return lower.run_random(op, self._draw, args, kwargs, self.note_check)
 
     def _written(self, op: Op, args: Any, kwargs: Any) -> list[Tensor]:
         """The tensors whose values `op` changes, once it is known that it may."""
@@ -215,10 +232,10 @@ class Observer(_torch.DispatchMode):
         if self._is_own(tensor):
             return tensor
         if id(tensor) not in self.captured:
-            with self.noting_refusals(), self.pausing():
+            with self.noting_refusals(), self.pausing(), _torch.without_transforms():
                 storage_of(tensor)  # which refuses the kinds that have no plain one
                 stand_in, name = self._new_stand_in(tensor), f"weight {len(self.captured)}"
-                node = build.placeholder(name, tensor.numel(), tensor.dtype, Rate.WEIGHT)
+                node = placeholder_for(tensor, name, Rate.WEIGHT)
                 self.declare(stand_in, node, read_only=True)
                 self.log(type(tensor).__name__, tensor.device)
             self.captured[id(tensor)] = Captured(tensor, stand_in, node)
@@ -231,8 +248,6 @@ def check_compilable(op: Op, rate: Rate) -> None:
         return
     if name in _READS_VALUES:
         raise reads_a_value()
-    if name == "_is_all_true":
-        raise Refusal("checks a distribution's arguments", "Give it validate_args=False")
     if name in _VALUE_SETS_SHAPE:
         raise lower.shape_from_values()
 

@@ -12,12 +12,13 @@ from torch import Tensor
 from unpadded.compiler.ir import Node, build
 from unpadded.compiler.ir.node import Opaque
 from unpadded.compiler.record.capture import map_arguments, map_tensors, tensors_in
-from unpadded.compiler.record.storages import Storages
+from unpadded.compiler.record.storages import Storages, as_real
 
 
 @dataclass(frozen=True)
 class _Outline:
     shape: torch.Size | None  # of a tensor, or `None` for a float
+    is_complex: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,15 +40,16 @@ class BoundFunction:
         """`floats` are the tensors that stand for numbers."""
 
         def outline(tensor: Tensor) -> _Outline:
-            return _Outline(None if tensor in floats else tensor.shape)
+            return _Outline(None if tensor in floats else tensor.shape, tensor.is_complex())
 
         return BoundFunction(name, function, map_tensors(outline, (args, kwargs)))
 
     def __call__(self, *values: Tensor) -> Any:
         def fill(outline: _Outline) -> Tensor | float:
-            return (
-                float(next(given)) if outline.shape is None else next(given).reshape(outline.shape)
-            )
+            value = next(given)
+            if outline.is_complex and not value.is_complex():  # since it is the value of a node
+                value = torch.complex(*value.reshape(-1, 2).unbind(1))
+            return float(value) if outline.shape is None else value.reshape(outline.shape)
 
         given = iter(values)
         args, kwargs = map_arguments(_Outline, fill, self.arguments)
@@ -62,10 +64,13 @@ def opaque_nodes(
     linear_arguments: int = 0,
 ) -> list[Node]:
     def function(position: int) -> Opaque:
-        return Opaque(call.name, lambda *args: tensors_in(call(*args))[position], linear_arguments)
+        def compute(*args: Tensor) -> Tensor:
+            return as_real(tensors_in(call(*args))[position])
+
+        return Opaque(call.name, compute, linear_arguments)
 
     args = [storages.read(tensor) for tensor in inputs]
     return [
         build.opaque(function(at), args, result.numel(), result.dtype)
-        for at, result in enumerate(tensors_in(results))
+        for at, result in enumerate(map(as_real, tensors_in(results)))
     ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -43,6 +44,25 @@ class Positions:
         pooled: Tensor = _Linear.apply(per_position, self._sum, self._spread)
         return pooled
 
+    def pad(self, per_position: Tensor, capacity: int) -> Tensor:
+        """`[rows, capacity, ...]`, with zeros after each row's positions."""
+        padded: Tensor = _Linear.apply(per_position, partial(self._pad, capacity), self._unpad)
+        return padded
+
+    def unpad(self, padded: Tensor) -> Tensor:
+        flat: Tensor = _Linear.apply(padded, self._unpad, partial(self._pad, padded.shape[1]))
+        return flat
+
+    def _pad(self, capacity: int, x: Tensor) -> Tensor:
+        if x.dtype is torch.bool:
+            return self._pad(capacity, x.byte()).bool()
+        zeros = x.new_zeros(self._rows * capacity, *x.shape[1:])
+        rows = zeros.index_add(0, self.owners * capacity + self.numbers, x)
+        return self._noted(rows, rows, "sum").view(self._rows, capacity, *x.shape[1:]).clone()
+
+    def _unpad(self, x: Tensor) -> Tensor:
+        return x.flatten(0, 1).index_select(0, self.owners * x.shape[1] + self.numbers)
+
     def _spread(self, x: Tensor) -> Tensor:
         return self._noted(x.expand(self._rows, *x.shape[1:]).index_select(0, self.owners), x, None)
 
@@ -50,6 +70,8 @@ class Positions:
         return self._pool("sum", x)
 
     def _pool(self, op: str, x: Tensor) -> Tensor:
+        if x.is_complex():
+            return torch.view_as_complex(self._pool(op, torch.view_as_real(x.resolve_conj())))
         start = x.new_full((self._rows, *x.shape[1:]), identity(op, x.dtype))
         index = self.owners.view(-1, *[1] * (x.dim() - 1)).expand_as(x)
         return self._noted(start.scatter_reduce(0, index, x, op), x, op)

@@ -23,9 +23,11 @@ from unpadded.compiler.record.observer import (
     check_compilable,
 )
 from unpadded.compiler.record.opaque import BoundFunction, opaque_nodes
-from unpadded.compiler.record.storages import Storages
+from unpadded.compiler.record.storages import Storages, literal_of, placeholder_for
 from unpadded.compiler.record.trace import Lifted, Scalar
 from unpadded.compiler.refusal import Line, Refusal, running_line
+
+_COPIES = ("clone", "_to_copy")
 
 
 class Recorder(Observer):
@@ -41,10 +43,11 @@ class Recorder(Observer):
         self.lines: dict[Node, Line | None] = {}
         self.scalar_inputs: dict[Tensor, Captured] = {}
         self.uses: Counter[Scalar] = Counter()  # of each scalar, by the step's own ops
+        self.casts: set[Node] = set()  # that the step itself asks for, in its forward pass
         self._lifted = lifted
         self._lowering: list[Op] = []
         for at, tensor in enumerate(dict.fromkeys(lifted.values())):
-            node = build.placeholder(f"scalar {at}", tensor.numel(), tensor.dtype, Rate.WEIGHT)
+            node = placeholder_for(tensor, f"scalar {at}", Rate.WEIGHT)
             self.storages.write(tensor, node)
             self.scalar_inputs[tensor] = Captured(tensor, tensor, node)
 
@@ -53,7 +56,8 @@ class Recorder(Observer):
         self.storages.write(tensor, node)
 
     def rate_of(self, value: Any) -> Rate:
-        return max((self.storages.read(t).rate for t in tensors_in(value)), default=Rate.CONSTANT)
+        tensors = map(_torch.unwrapped, tensors_in(value))
+        return max((self.storages.read(t).rate for t in tensors), default=Rate.CONSTANT)
 
     def note_opaque(
         self, call: BoundFunction, inputs: Sequence[Tensor], results: list[Tensor], linear: int
@@ -64,11 +68,12 @@ class Recorder(Observer):
         super().note_opaque(call, inputs, results, linear)
 
     def note_filled(self, result: Tensor, items: list[Any]) -> None:
-        parts = [
-            self.storages.read(item if isinstance(item, Tensor) else self._fold(element.clone()))
+        tensors = (
+            item if isinstance(item, Tensor) else self._fold(element.clone())
             for item, element in zip(items, result.flatten(), strict=True)
-        ]
-        self.storages.write(result, build.concat([build.cast(p, result.dtype) for p in parts]))
+        )
+        parts = [self.storages.read(tensor, None, result.dtype) for tensor in tensors]
+        self.storages.write(result, build.concat(parts))
         super().note_filled(result, items)
 
     def check_no_gradient_escapes(self, outputs: Iterable[Tensor]) -> None:
@@ -121,7 +126,7 @@ class Recorder(Observer):
             return composite
         if lower.is_random(op):
             with self._lowering_of(op):
-                return lower.run_random(op, self._draw, *lifted)
+                return self._sample(op, *lifted)
         check_compilable(op, rate)
         if _torch.written_arguments(op):
             return self._write(op, real, lifted)
@@ -138,7 +143,7 @@ class Recorder(Observer):
         return result
 
     def _fold(self, tensor: Tensor) -> Tensor:
-        self.storages.write(tensor, build.literal(tensor))
+        self.storages.write(tensor, literal_of(tensor))
         return tensor
 
     def _as_composite(self, op: Op, args: Any, kwargs: Any) -> Any:
@@ -162,7 +167,8 @@ class Recorder(Observer):
             # torch would read a lifted scalar as a number.
             is_lifted = len(tensors_in(lifted)) > len(tensors_in(real))
             with self._lowering_of(op):
-                ours = lower.DECOMPOSITIONS.get(name) if is_lifted else None
+                is_real = not _has_complex_numbers(lifted)
+                ours = lower.DECOMPOSITIONS.get(name) if is_lifted and is_real else None
                 result = ours(*args, **kwargs) if ours else NotImplemented
                 sources = tensors_in(pure(*args, **kwargs) if result is NotImplemented else result)
         result = op(*real[0], **real[1])
@@ -181,9 +187,15 @@ class Recorder(Observer):
 
     def _lower(self, op: Op, args: Any, kwargs: Any, result: Any, rate: Rate) -> None:
         name, results = op_name(op), tensors_in(result)
-        nodes = self._decompose(op, lower.DECOMPOSITIONS.get(name), args, kwargs, result)
-        if nodes is None and name in lower.PRIMITIVES:
+        is_real = name in _COPIES or not _has_complex_numbers((args, kwargs, results))
+        ours = lower.DECOMPOSITIONS.get(name) if is_real else lower.complex_decomposition(op)
+        # For weights, torch's one call is cheaper than the matrix of a transform.
+        is_left_whole = rate is Rate.WEIGHT and name.startswith("_fft")
+        nodes = None if is_left_whole else self._decompose(op, ours, args, kwargs, result)
+        if nodes is None and is_real and name in lower.PRIMITIVES:
             nodes = [lower.PRIMITIVES[name](self.storages.read, result, *args, **kwargs)]
+            if name in _COPIES and not (self._lowering or self.in_backward):
+                self.casts.update(nodes)
         if nodes is None and rate is Rate.WEIGHT:
             call = BoundFunction.of(name, op, args, kwargs, self.scalar_inputs)
             nodes = opaque_nodes(self.storages, call, tensors_in((args, kwargs)), results)
@@ -211,12 +223,18 @@ class Recorder(Observer):
             if real is None:  # a gradient that was not asked for
                 continue
             if ours is None or real.numel() == 0:  # scratch memory, which no lowering reads
-                nodes.append(build.constant(0, real.numel(), real.dtype))
+                nodes.append(self.storages.read(0, real.shape, real.dtype))
             elif ours.numel() == real.numel():
                 nodes.append(self.storages.read(ours, None, real.dtype))
             else:
                 return None
         return nodes
+
+
+def _has_complex_numbers(value: Any) -> bool:
+    if isinstance(value, (tuple, list, dict)):
+        return any(map(_has_complex_numbers, value.values() if isinstance(value, dict) else value))
+    return value.is_complex() if isinstance(value, Tensor) else isinstance(value, complex)
 
 
 def _as_list(result: Any) -> list[Any]:

@@ -19,6 +19,7 @@ from unpadded.compiler.ir.evaluate import Rows, Values, evaluate, flat
 from unpadded.compiler.ir.linearity import nonlinear_nodes
 from unpadded.compiler.record.batch_probe import BatchProbe, counts_its_rows, largest_batch
 from unpadded.compiler.record.run import PROBE_ROWS, Sample, TensorStep, record
+from unpadded.compiler.record.storages import as_real
 from unpadded.compiler.record.trace import Recording, Trace
 from unpadded.compiler.refusal import Refusal
 
@@ -81,7 +82,7 @@ def _check_dependence(batch: Recording, rows: Rows) -> None:
         owners = rows.owners.get(batch.ragged_axes[like.name] if like else 0, numbers)
         return numbers[:, None] == owners.repeat_interleave(size // len(owners))
 
-    values = {node: t.reshape(1, node.size).to(rows.device) for node, t in batch.inputs.items()}
+    values = {n: as_real(t).reshape(1, n.size).to(rows.device) for n, t in batch.inputs.items()}
     # A weight's gradient is a sum over rows, which only a linear function can be applied to apart.
     cotangents = [node for node in batch.trace.cotangents if node]
     to_weights = [g for node, g in batch.trace.gradients.items() if node.rate is Rate.WEIGHT]
@@ -148,7 +149,7 @@ def _agree(single: Recording, batch: Recording, rows: Rows) -> bool:
     trace = single.trace
     if _numbers(batch.trace) - _numbers(trace) - {"0.0", "-0.0", "1.0"}:
         return False
-    given = {node.name: tensor.to(rows.device) for node, tensor in batch.inputs.items()}
+    given = {node.name: as_real(tensor).to(rows.device) for node, tensor in batch.inputs.items()}
     gradients = {node.name: tensor for node, tensor in batch.gradients.items()}
     if gradients.keys() != {node.name for node in trace.gradients}:
         return False
@@ -183,9 +184,9 @@ def _numbers(trace: Trace) -> set[str]:
 
 
 def _close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
+    actual, expected = (as_real(t.detach()).flatten().cpu().double() for t in (actual, expected))
     if actual.numel() != expected.numel():
         return False
-    actual, expected = (t.detach().flatten().cpu().double() for t in (actual, expected))
     is_finite = actual.isfinite() & expected.isfinite()
     if not is_finite.any():
         return True

@@ -21,6 +21,7 @@ from unpadded.compiler.record.interceptors import intercept
 from unpadded.compiler.record.observer import Observer
 from unpadded.compiler.record.positions import Positions, pooled
 from unpadded.compiler.record.recorder import Recorder
+from unpadded.compiler.record.storages import is_inexact, placeholder_for
 from unpadded.compiler.record.trace import Arguments, Derived, Lifted, OpStream, Recording, Trace
 from unpadded.compiler.refusal import Refusal
 
@@ -83,7 +84,8 @@ def record(step: TensorStep, sample: Sample, batch: Recording | None = None) -> 
         action = "takes the tokens of a ragged static input for rows"
         raise Refusal(action, "Reduce along dim=1")
     gradients = {n: _summed_for(n, recorder.storages.read(g)) for n, g in run.gradients.items()}
-    flags = map(recorder.storages.read, recorder.error_flags)
+    failures = [recorder.storages.read(check.failures) for check in recorder.checks]
+    flags = (build.reduce("amax", node, 1, node.size, 1) for node in failures)
     errors = [build.pool("amax", flag) if flag.ragged_axis else flag for flag in flags]
 
     roots = build.substitute([*results, *gradients.values(), *errors], run.noise)
@@ -100,6 +102,7 @@ def record(step: TensorStep, sample: Sample, batch: Recording | None = None) -> 
         cotangents=run.cotangents,
         gradients=gradients,
         error_flag=reduce(partial(build.apply, "maximum"), errors) if errors else None,
+        checks=list(dict.fromkeys(str(check.line) for check in recorder.checks if check.line)),
     )
     return Recording(
         trace=trace,
@@ -111,6 +114,7 @@ def record(step: TensorStep, sample: Sample, batch: Recording | None = None) -> 
         lines=recorder.lines,
         owners={axis: positions.owners for axis, positions in run.positions.items()},
         ragged_axes=run.ragged_axes,
+        casts=recorder.casts,
         nbytes=recorder.storages.nbytes,
     )
 
@@ -177,7 +181,7 @@ class _Run(Generic[AnObserver]):
 
     def _declare(self, tensor: Tensor, name: str, rate: Rate, axis: int = 0) -> Node:
         self.ragged_axes[name] = axis
-        node = build.placeholder(name, tensor.numel(), tensor.dtype, rate, axis * self.is_single)
+        node = placeholder_for(tensor, name, rate, axis * self.is_single)
         self.observer.declare(tensor, node, read_only=rate is Rate.SEQUENCE)
         self.inputs[node] = tensor
         return node
@@ -198,7 +202,7 @@ class _Run(Generic[AnObserver]):
         rows = 1 if self.is_single else probe_rows(axis)
         leaf = tensor.detach()[torch.arange(rows, device=self.device) % len(tensor)].contiguous()
         # Whatever the initial state is, a later one may need a gradient. It is often all zeros.
-        is_state = rate is Rate.STEP and leaf.is_floating_point()
+        is_state = rate is Rate.STEP and is_inexact(leaf)
         if is_state:
             leaf += 0.1 * self._random(leaf.shape, leaf.dtype)
         leaf.requires_grad_((is_state or tensor.requires_grad) and torch.is_grad_enabled())
@@ -206,7 +210,9 @@ class _Run(Generic[AnObserver]):
 
     def _random(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         numbers = self.generator.uniform(0.01, 0.99, shape)
-        return torch.from_numpy(numbers).to(self.device, dtype)
+        if dtype.is_complex:
+            numbers = numbers + 1j * self.generator.uniform(0.01, 0.99, shape)
+        return torch.as_tensor(numbers, device="cpu").to(self.device, dtype)
 
     def _draw(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         if self.observer.in_backward:
@@ -242,7 +248,7 @@ class _Run(Generic[AnObserver]):
     def _cotangent(self, at: int) -> Node | None:
         output, is_state = self.outputs[at], at >= len(self.outputs) - len(self.arguments.states)
         # An empty sequence hands its last state's gradient to its first, whatever the step does.
-        if not (output.requires_grad or (is_state and output.is_floating_point())):
+        if not (output.requires_grad or (is_state and is_inexact(output))):
             return None
         value = self._random(output.shape, output.dtype) - 0.5
         return self._declare(value, f"gradient {at}", Rate.STEP if is_state else Rate.TOKEN)

@@ -1,7 +1,8 @@
 """Which node each tensor holds.
 
 Nodes belong to storages, and a tensor is a window on its storage. So every view op works without
-a lowering of its own, and a write through one view shows in all the others.
+a lowering of its own, and a write through one view shows in all the others. The node of a complex
+tensor is real, with the two parts of each number side by side, as they are in memory.
 """
 
 from __future__ import annotations
@@ -9,12 +10,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch.utils.dlpack import from_dlpack
 
-from unpadded.compiler.ir import Layout, Node, build
+from unpadded.compiler.ir import Layout, Node, Rate, build
 from unpadded.compiler.ir.layout import row_major
 from unpadded.compiler.refusal import Refusal
 
@@ -39,15 +41,33 @@ class Storages:
         dtype: torch.dtype | None = None,
     ) -> Node:
         """A tensor or a number in row-major order, broadcast to `shape` and cast to `dtype`."""
+        if dtype is None and isinstance(value, Tensor):
+            dtype = value.dtype
+        if dtype and dtype.is_complex:
+            parts = [self._part(value, shape, dtype.to_real(), at) for at in (0, 1)]
+            return build.concat(parts, parts[0].size)
+        real = self._part(value, shape, dtype, 0)
+        if dtype is torch.bool and isinstance(value, Tensor) and value.is_complex():
+            return build.apply("maximum", real, self._part(value, shape, dtype, 1))
+        return real
+
+    def _part(self, value: Any, shape: Sequence[int] | None, dtype: Any, at: int) -> Node:
+        """The real part, or with `at` 1 the imaginary one."""
+        if isinstance(value, Tensor) and at and not value.is_complex():
+            value, shape = 0, value.shape if shape is None else shape
         if not isinstance(value, Tensor):
+            value = value.imag if at else value.real
             assert shape is not None and dtype is not None
             # As in torch, an integer that is too large for the dtype wraps around.
             widest = dtype if dtype.is_floating_point or dtype is torch.bool else torch.int64
             return build.cast(build.constant(value, torch.Size(shape).numel(), widest), dtype)
         contents = self._contents[storage_of(value)]
-        if contents.dtype is not value.dtype:
+        if contents.dtype is not value.dtype.to_real():
             raise Refusal(f"reinterprets the bits of {contents.dtype} as {value.dtype}")
-        node = build.cast(build.view(contents, _layout(value)), dtype or value.dtype)
+        node = build.view(contents, _layout(value, at))
+        if value.is_neg() != bool(at and value.is_conj()):
+            node = build.apply("neg", node)
+        node = build.cast(node, dtype)
         if shape is None:
             return node
         own = (0 if n == 1 else s for n, s in zip(value.shape, row_major(value.shape), strict=True))
@@ -56,11 +76,36 @@ class Storages:
     def write(self, tensor: Tensor, node: Node) -> None:
         """Records that `tensor`, new or not, now holds `node`."""
         storage = storage_of(tensor)
-        size = storage.nbytes() // tensor.element_size()
-        old = self._contents.get(storage) or build.constant(0, size, tensor.dtype)
+        size = storage.nbytes() // node.dtype.itemsize
+        old = self._contents.get(storage) or build.constant(0, size, node.dtype)
+        if tensor.is_conj() or tensor.is_neg():
+            raise Refusal("writes to a conjugated view", "Call resolve_conj() on it")
         if old.size < size:  # `out=` has resized it
             old = build.concat([old, build.constant(0, size - old.size, old.dtype)])
         self._contents[storage] = _overwrite(old, _layout(tensor), node) if node.size else old
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    """The numbers that a tensor's node has."""
+    if not tensor.is_complex():
+        return tensor
+    if tensor.is_conj():
+        return torch.view_as_real(tensor.conj().conj_physical())
+    return torch.view_as_real(tensor)
+
+
+def is_inexact(tensor: Tensor) -> bool:
+    """Whether it can have a gradient."""
+    return tensor.dtype.is_floating_point or tensor.dtype.is_complex
+
+
+def literal_of(tensor: Tensor) -> Node:
+    return build.literal(as_real(tensor))
+
+
+def placeholder_for(tensor: Tensor, name: str, rate: Rate, axis: int = 0) -> Node:
+    size = tensor.numel() * (1 + tensor.is_complex())
+    return build.placeholder(name, size, tensor.dtype.to_real(), rate, axis)
 
 
 def with_values(tensor: Tensor) -> Tensor:
@@ -79,6 +124,7 @@ def stand_in_for(tensor: Tensor) -> Tensor:
     with torch.set_grad_enabled(not tensor.is_inference()):
         tensor = with_values(tensor)
         is_plain = tensor.is_contiguous() and not (tensor.is_neg() or tensor.is_inference())
+        is_plain &= not tensor.is_conj()
         if tensor.numel() <= _MOST_COPIED or not (is_plain and tensor.is_cpu):
             return tensor.clone()
         alias = tensor.view_as(tensor)
@@ -89,13 +135,18 @@ def stand_in_for(tensor: Tensor) -> Tensor:
 def storage_of(tensor: Tensor) -> UntypedStorage:
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise Refusal("uses a sparse or nested tensor", "Use dense tensors")
-    if tensor.is_complex() or tensor.is_quantized:
-        raise Refusal(f"uses a tensor of dtype {tensor.dtype}", "Use real tensors")
+    if tensor.is_quantized or tensor.dtype is torch.complex32:
+        raise Refusal(f"uses a tensor of dtype {tensor.dtype}", "Use float32 or complex64")
     return tensor.untyped_storage()
 
 
-def _layout(tensor: Tensor) -> Layout:
-    return Layout.of(tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+def _layout(tensor: Tensor, part: int | None = None) -> Layout:
+    """For a complex tensor, that of one `part` or of both."""
+    shape, strides, offset = tensor.shape, tensor.stride(), int(tensor.storage_offset())
+    if not tensor.is_complex():
+        return Layout.of(shape, strides, offset)
+    doubled = [2 * stride for stride in strides]
+    return Layout.of([*shape, 2 if part is None else 1], [*doubled, 1], 2 * offset + (part or 0))
 
 
 def _overwrite(old: Node, window: Layout, new: Node) -> Node:

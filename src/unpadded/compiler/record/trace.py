@@ -9,7 +9,8 @@ from typing import Generic, Literal, NamedTuple, TypeAlias, TypeVar
 import torch
 from torch import Tensor
 
-from unpadded.compiler.ir import Node, build
+from unpadded.compiler.ir import Node
+from unpadded.compiler.record.storages import literal_of
 from unpadded.compiler.refusal import Line
 
 T = TypeVar("T")
@@ -39,7 +40,7 @@ class Scalar:
     def __init__(self, value: float | Tensor) -> None:
         self.value = value
         # As numbers, 0.0 would equal -0.0, and no NaN would equal another.
-        self._bits = build.literal(value) if isinstance(value, Tensor) else float.hex(value)
+        self._bits = literal_of(value) if isinstance(value, Tensor) else float.hex(value)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Scalar) and self._bits == other._bits
@@ -96,7 +97,8 @@ class Trace:
     # For each of `ys + next_states` that is differentiable, the input that its gradient comes in.
     cotangents: list[Node | None]
     gradients: dict[Node, Node]
-    error_flag: Node | None  # true for a token at which torch would have raised
+    error_flag: Node | None  # true for a token at which the step would have raised
+    checks: Sequence[str] = ()  # the lines at which it might, as in "model.py:41"
 
     @property
     def inputs(self) -> list[Node]:
@@ -119,4 +121,5 @@ class Recording(NamedTuple):
     lines: dict[Node, Line | None]
     owners: dict[int, Tensor]  # for each ragged axis, the row of each of its positions
     ragged_axes: dict[str, int]  # the ragged axis of each input that has one, by the input's name
+    casts: set[Node]  # that the step itself asks for, in its forward pass
     nbytes: int  # of all the tensors that the run made

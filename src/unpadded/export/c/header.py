@@ -21,7 +21,7 @@ _MEANINGS = {
     Code.BAD_OFFSETS: "A count or an offset breaks the rules below. The state and y are untouched.",
     Code.BAD_INDEX: "The step used an index that is out of range.",
     Code.DIVIDED_BY_ZERO: "The step divided an integer by zero.",
-    Code.FAILED_CHECK: "The step met a matrix that it cannot factorise or invert.",
+    Code.FAILED_CHECK: "The step failed an assertion, or met a matrix that it cannot factorise.",
 }
 _TEMPLATE = """\
 /* The step {step}, frozen in {precision} by unpadded.
@@ -116,7 +116,7 @@ def _shape(array: Array) -> str:
 
 def _use(array: Array) -> str:
     origin = f"{_as_text(array.leaf)}, " * (array.leaf != array.root)
-    return origin + _USES[array.root]
+    return origin + "real parts and then imaginary ones, " * array.is_complex + _USES[array.root]
 
 
 def _as_text(text: str) -> str:

@@ -33,6 +33,7 @@ class Array(NamedTuple):
     leaf: str  # as the user would spell it
     type: LeafType
     ragged_axis: int = 0
+    is_complex: bool = False
 
 
 class Signature:
@@ -58,7 +59,9 @@ class Signature:
             for at, (leaf, leaf_type) in enumerate(zip(tree.names(root), leaves, strict=True)):
                 axis = program.ragged_axes[at] if root == "static" else 0
                 own = _parameter(root, at, leaf, len(leaves))
-                self.arrays.append(Array(root, own, leaf, leaf_type, axis))
+                self.arrays.append(
+                    Array(root, own, leaf, leaf_type.carrier, axis, leaf_type.dtype.is_complex)
+                )
 
 
 def _parameter(root: str, at: int, leaf: str, leaves: int) -> str:

@@ -16,6 +16,7 @@ from unpadded.backends.batch import Batch
 from unpadded.backends.decoding import Strategy, Trail
 from unpadded.compiler.record import Arguments
 from unpadded.compiler.refusal import Refusal
+from unpadded.export import LeafType
 from unpadded.recurrence.scan import scan
 from unpadded.steps.autograd import derive
 from unpadded.steps.compiled import (
@@ -83,8 +84,9 @@ def _search_live(
         return Stepwise(step, falling_back(step, refusal, backend))
     warn_of_shortfalls(compiled)
     executable, prepared = compiled.binding.executable, compiled.inputs(batch, leaves)
-    trace, shapes = executable.trace, executable.features[len(leaves.states) :]
-    if not (prepared and _are_log_probs(step, shapes, trace.ys, strategy)):
+    trace, boundary = executable.trace, executable.boundary
+    ys = [y.leaf_type for y in boundary.results[len(leaves.states) :]]
+    if not (prepared and _are_log_probs(step, ys, strategy)):
         return Stepwise(step)
     batch, inputs = prepared
     needs_gradients = wants_gradients and any(tensor.requires_grad for tensor in inputs)
@@ -93,7 +95,9 @@ def _search_live(
     inputs += [derive(what, batch) for what in trace.derived.values()]
     tokens = batch.sequences * (strategy.beam or 1) * min(strategy.max_length, _USUAL_LENGTH)
     if result := executable.search(tokens)(batch, inputs, strategy):
-        return Found(result[0], result[1], trace.ys[0].dtype, needs_gradients)
+        return Found(
+            result[0], boundary.leave(result[1] or (), batch), trace.ys[0].dtype, needs_gradients
+        )
     return Stepwise(step, _past_an_error(step))
 
 
@@ -104,23 +108,24 @@ def _search_frozen(
     if not all(isinstance(state, Tensor) for state in leaves.states):
         return None
     batch, inputs = runner.inputs(step, batch, leaves)
-    if not _are_log_probs(step, [y.features for y in interface.ys], interface.ys, strategy):
+    if not _are_log_probs(step, interface.ys, strategy):
         return None
     search, weights = runner.search
     if not (result := search(batch, inputs + weights, strategy)):
         return None
     trail, states = result
-    states = states and step.trees[1].reorder(interface.trees[1], states)
-    return Found(trail, states, interface.ys[0].dtype, False)
+    states = states and step.trees[1].reorder(
+        interface.trees[1], runner.boundary.leave(states, batch)
+    )
+    return Found(trail, states, interface.ys[0].carrier.dtype, False)
 
 
-def _are_log_probs(
-    step: FlatStep, shapes: Sequence[Sequence[int]], ys: Sequence[Any], strategy: Strategy
-) -> bool:
+def _are_log_probs(step: FlatStep, ys: Sequence[LeafType], strategy: Strategy) -> bool:
     """If they are not, the stepwise search says what is wrong."""
     assert step.y_tree
-    is_matrix = step.y_tree.container is None and len(shapes[0]) == 1
-    return is_matrix and ys[0].dtype.is_floating_point and (strategy.eos or 0) < shapes[0][0]
+    if step.y_tree.container is not None or len(shape := ys[0].features) != 1:
+        return False
+    return bool(ys[0].dtype.is_floating_point and (strategy.eos or 0) < (shape[0] or 0))
 
 
 @contextmanager

@@ -61,18 +61,22 @@ def run_in_graph(
     executable, weights = record(step, leaves, torch.is_grad_enabled() and not is_onnx)
     axes = _offsets_of_axes(executable.ragged_axes, leaves.statics)
     derived = [_derive(what, leaves, axes) for what in executable.trace.derived.values()]
-    given = [*leaves.xs, *leaves.states, *tokens_of(leaves.statics), *weights]
+    boundary = executable.boundary
+    given = boundary.enter([*leaves.xs, *leaves.states, *tokens_of(leaves.statics), *weights])
     program = _program_of(step, executable, given, is_exporting)
     inputs, step.y_tree = given + derived, executable.y_tree
     if is_onnx:
-        return _as_onnx(program, batch, axes, inputs)
-    if is_exporting:
+        results = _as_onnx(program, batch, axes, inputs)
+    elif is_exporting:
         program, inputs = _without_torch_functions(program, inputs)
-        return _as_operator(to_text(program), program, batch, axes, inputs, checkpoint)
-    assert isinstance(step.function, TracedStep)
-    if executable not in (keys := step.function.subgraph.notes):
-        keys[executable] = _new_key(step, program, executable, backend, checkpoint)
-    return _as_operator(keys[executable], program, batch, axes, inputs, checkpoint)
+        results = _as_operator(to_text(program), batch, axes, inputs, checkpoint)
+    else:
+        assert isinstance(step.function, TracedStep)
+        if executable not in (keys := step.function.subgraph.notes):
+            keys[executable] = _new_key(step, program, executable, backend, checkpoint)
+        results = _as_operator(keys[executable], batch, axes, inputs, checkpoint)
+    results = boundary.leave(results, batch)
+    return results[len(leaves.states) :], results[: len(leaves.states)]
 
 
 def _offsets_of_axes(axes: Sequence[int], statics: Sequence[Any]) -> dict[int, Ragged]:
@@ -103,7 +107,9 @@ def _program_of(
 ) -> GraphProgram:
     trace, arguments = executable.trace, len(executable.trace.arguments.leaves)
     features = executable.features[: len(trace.outputs)]
-    program = GraphProgram(step.name, executable.program.forward, features, executable.nonempty)
+    program = GraphProgram(
+        step.name, executable.program.forward, features, executable.nonempty, checks=trace.checks
+    )
     if not torch.is_grad_enabled():
         return program
     wanted = [
@@ -159,43 +165,43 @@ def _run_frozen(
     leaves, step.y_tree = interface.matched(step.trees, given), interface.y_tree
     axes = _offsets_of_axes(frozen.ragged_axes, leaves.statics)
     inputs = [t.detach() for t in (*leaves.xs, *leaves.states, *tokens_of(leaves.statics))]
+    inputs = runner.boundary.enter(inputs)
     inputs += [_derive(what, leaves, axes) for what in frozen.derived]
     with _torch.outside_the_graph():
         program = runner.graph_program
     if _torch.is_exporting_to_onnx():
-        ys, states = _as_onnx(program, batch, axes, [*inputs, *frozen.weights])
+        results = _as_onnx(program, batch, axes, [*inputs, *frozen.weights])
     elif torch.compiler.is_exporting():
         inputs += frozen.weights
-        ys, states = _as_operator(to_text(program), program, batch, axes, inputs)
+        results = _as_operator(to_text(program), batch, axes, inputs)
     else:
         if runner not in _frozen_keys:
             _frozen_keys[runner] = operator.key_for(Routine(program, weights=frozen.weights))
             weakref.finalize(runner, operator.forget, _frozen_keys[runner])
-        ys, states = _as_operator(_frozen_keys[runner], program, batch, axes, inputs)
-    return ys, step.trees[1].reorder(interface.trees[1], states)
+        results = _as_operator(_frozen_keys[runner], batch, axes, inputs)
+    results, states = runner.boundary.leave(results, batch), len(leaves.states)
+    return results[states:], step.trees[1].reorder(interface.trees[1], results[:states])
 
 
 def _as_operator(
     text: str,
-    program: GraphProgram,
     batch: GraphBatch,
     axes: dict[int, Ragged],
     inputs: list[Tensor],
     checkpoint: int | None = None,
-) -> Results:
+) -> Sequence[Tensor]:
+    """The states, and then the ys."""
     offsets = [batch.offsets, *(static.offsets for static in axes.values())]
-    states = len(program.forward.states)
     *results, _ = operator.scan(text, offsets, inputs, batch.reverse, checkpoint or 0)
-    return results[states:], results[:states]
+    return results
 
 
 def _as_onnx(
     program: GraphProgram, batch: GraphBatch, axes: dict[int, Ragged], inputs: list[Tensor]
-) -> Results:
+) -> Sequence[Tensor]:
     loop, states = program.forward, len(program.forward.states)
     loop = replace(loop, emitted=loop.emitted[: len(program.features) - states], saved=[])
     levels = {axis: _level(static.offsets, static.values) for axis, static in axes.items()}
     inputs = [tensor.detach() for tensor in inputs]
     flat = onnx_scan(loop, inputs, _level(batch.offsets, inputs[0]), levels, batch.reverse)
-    results = [t.view(t.shape[0], *shape) for t, shape in zip(flat, program.features, strict=True)]
-    return results[states:], results[:states]
+    return [t.view(t.shape[0], *shape) for t, shape in zip(flat, program.features, strict=True)]

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from unpadded.compiler.record import Arguments
+from unpadded.compiler.record import Arguments, is_inexact
 from unpadded.ragged import Ragged
 from unpadded.steps.signature import tokens_of
 
@@ -31,7 +31,7 @@ def made_up_rows(leaves: Arguments[Any], axes: Sequence[int], integer: int) -> A
 
     def row(tokens: Tensor, count: int = 1) -> Tensor:
         # An exported graph may be given arguments that ask for gradients, if its examples did not.
-        may_ask = torch.compiler.is_exporting() and tokens.is_floating_point()
+        may_ask = torch.compiler.is_exporting() and is_inexact(tokens)
         tensor = _filled(tokens, (count, *tokens.shape[1:]), integer)
         return tensor.requires_grad_(tokens.requires_grad or may_ask)
 
@@ -46,7 +46,7 @@ def made_up_rows(leaves: Arguments[Any], axes: Sequence[int], integer: int) -> A
 def _filled(like: Tensor, sizes: Sequence[Any], integer: int) -> Tensor:
     """Floats are small and positive, as a variance has to be."""
     shape = [int(size) for size in sizes]
-    if not like.is_floating_point():
+    if not is_inexact(like):
         return torch.full(shape, integer, dtype=like.dtype, device=like.device)
     numbers = np.random.default_rng(shape).uniform(0.1, 1, _PERIOD).astype(np.float32)
     fan_in = max(1, math.prod(shape[1:]))

@@ -21,7 +21,7 @@ from unpadded import _torch
 from unpadded._tracing import one_node
 from unpadded._tree import Tree
 from unpadded.backends.batch import Batch
-from unpadded.compiler.record import Arguments
+from unpadded.compiler.record import Arguments, is_inexact
 from unpadded.compiler.refusal import Line, Refusal
 from unpadded.ragged import Ragged
 from unpadded.ragged.container import unchecked
@@ -96,7 +96,7 @@ def _arguments(examples: Callable[..., Any], *given: Any) -> Any:
         count = positions if isinstance(leaf, Ragged) else rows
         # A clone is no leaf, so the step may work in place.
         fresh = tokens.new_empty(count, *map(int, tokens.shape[1:]))
-        fresh = fresh.requires_grad_(fresh.is_floating_point()).clone()
+        fresh = fresh.requires_grad_(is_inexact(fresh)).clone()
         return unchecked(fresh, offsets.clone()) if isinstance(leaf, Ragged) else fresh
 
     _check_leaves(leaves)

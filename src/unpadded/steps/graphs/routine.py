@@ -73,7 +73,7 @@ class Routine:
                 )
         results, saved = self._run_forward(self._forward, batch, [*inputs, *self._weights])
         if self.program.has_error_flag and results.pop().any():
-            raise failed_check(self.program.name)
+            raise failed_check(self.program.name, self.program.checks)
         if self._saves and saved:
             return results, saved[0]
         return results, torch.zeros(self.saved_bytes(0), dtype=torch.uint8, device="cpu")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import builtins
 import copy
+import dataclasses
 import enum
 import functools
 import types
@@ -191,6 +192,8 @@ class PrivateCopy:
         # The step's arguments may be of a container's class, and must remain so.
         if not code.has_users_code(cls) or issubclass(cls, (tuple, Tensor, BaseException)):
             return cls
+        if dataclasses.is_dataclass(cls) and not self._has_instances(cls):
+            return cls
         members, bases = dict(vars(cls)), tuple(map(self._copy, cls.__bases__))
         if any(code.has_users_code(base) and base in cls.__bases__ for base in bases):
             return cls  # that base might take note of a new subclass
@@ -201,6 +204,9 @@ class PrivateCopy:
             if name not in _NOT_COPIED and type(member) is not types.MemberDescriptorType:
                 put(twin, name, member)
         return self._held(twin, route)
+
+    def _has_instances(self, cls: type) -> bool:
+        return any(cls in type(value).__mro__ for value in self._objects)
 
     def _instance(self, value: Any, route: Route) -> Any:
         base, cls = holders.native_base(type(value)), self._copy(type(value))
