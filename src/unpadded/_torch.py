@@ -40,6 +40,7 @@ MODULE_FIELDS = vars(nn.Module()).keys() - {"training"}
 GLOBAL_HOOKS = [getattr(torch.nn.modules.module, f"_global{name}") for name in MODULE_HOOKS]
 
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+LAZY_ZEROS = torch.ops.aten._efficientzerotensor.default
 is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor  # by a transform of torch.func
 is_functional = torch._is_functional_tensor
 is_profiling = torch._C._autograd._profiler_enabled

@@ -26,7 +26,7 @@ def loss(w, x):
 CORE = {
     "det": lambda a: a.det(),
     "cholesky_ex": lambda a: tuple(linalg.cholesky_ex(positive(a))),
-    "cholesky_solve": lambda a, b: b.cholesky_solve(heavy(a)),
+    "cholesky_solve": lambda a, b: b.cholesky_solve(heavy(a) - a.detach().triu(1)),
     "jacrev": lambda x, w: torch.vmap(func.jacrev(lambda v: (v @ w).tanh()))(x),
     "grad of a weight": lambda x, w: torch.vmap(func.grad(loss), (None, 0))(w, x),
 }
@@ -43,6 +43,7 @@ OTHERS = {
     "triangular_solve": lambda a, b: b.triangular_solve(heavy(a), transpose=True)[0],
     "factor of a weight": lambda w, b: b.cholesky_solve(linalg.cholesky_ex(positive(w)).L),
     "singular det": lambda a: (a * torch.tensor([0, 1, 1])).det(),
+    "digamma": lambda x: ((3 * x).digamma(), x.exp().lgamma()),
     "grad": lambda x, w: func.grad(lambda v: loss(w, v))(x),
     "vjp": lambda x, w: func.vjp(lambda v: (v @ w).sin(), x)[1](x)[0],
     "jvp": lambda x, w: func.jvp(lambda v: (v @ w).sin(), (x,), (x.cos(),))[1],

@@ -10,6 +10,11 @@ import unpadded as up
 from reference import assert_matches_reference, ragged, randn
 
 
+@pytest.fixture(autouse=True)
+def validation():
+    distributions.Distribution.set_default_validate_args(True)  # which torch.compile switches off
+
+
 def has_nan(h):
     return bool(h.isnan().any())
 
@@ -99,6 +104,18 @@ def test_check_of_a_weight_follows_the_weight():
     weight.neg_()
     with pytest.raises(AssertionError, match="negative"):
         up.scan(step, torch.ones(1, 3), torch.zeros(1), backend="native")
+
+
+def test_python_may_read_a_weight_and_follows_it():
+    mode, gain = torch.tensor(0), torch.tensor(2.0)
+
+    def step(x, h):
+        return None, h + gain.item() * (x if mode == 0 else -x)
+
+    xs, init = torch.ones(1, 3), torch.zeros(1)
+    steps = step, up.compile(step, xs[:, 0], init)
+    for mode[()], gain[()], total in ((0, 2, 6), (1, 2, -6), (1, 3, -9), (0, 2, 6)):
+        assert [up.scan(each, xs, init, backend="native")[1] for each in steps] == [total] * 2
 
 
 def test_own_error_comes_before_the_index_error_that_it_guards_against():

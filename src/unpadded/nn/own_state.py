@@ -19,6 +19,8 @@ Place = tuple[str, ...]
 # For each leaf of each attribute, by its name: where it is, the leaf, and its version.
 Contents = dict[str, tuple[Place, Any, int]]
 
+_BATCH_SIZES = ("batch_size", "batchsize", "n_batch", "batch")
+
 
 class Absent:
     """Stands for an attribute that has not been set."""
@@ -57,8 +59,14 @@ def write(module: nn.Module, place: Place, value: Any) -> None:
         table[name] = value
 
 
-def discover(module: nn.Module, x: Any) -> tuple[nn.Module, list[Slot], list[Tensor]]:
-    """A copy to work on, its slots, and the present rows of each tensor in those."""
+class Discovery(NamedTuple):
+    module: nn.Module  # a copy to work on
+    slots: list[Slot]
+    batch_sizes: list[Place]  # the attributes that hold the number of rows
+    present: list[Tensor]  # the rows of each tensor in the slots
+
+
+def discover(module: nn.Module, x: Any) -> Discovery:
     xs, tree = flatten(x)
     if not xs or not all(isinstance(leaf, Tensor) and leaf.dim() and len(leaf) for leaf in xs):
         raise ValueError("x must be an example of the input, with at least one row.")
@@ -76,6 +84,9 @@ def discover(module: nn.Module, x: Any) -> tuple[nn.Module, list[Slot], list[Ten
                 "its size. Keep the latest values in a tensor of a fixed shape."
             )
         changing = [n for n in second if _is_tensor(second[n]) and not _is_same(first, second, n)]
+        sizes = [place for place, leaf, _ in second.values() if _is_batch_size(place, leaf, rows)]
+        for place in sizes:
+            write(trial, place, rows + 1)
         more = [torch.cat([leaf, leaf[:1]]) for leaf in xs]
         axes = _axes(trial, {name: second[name] for name in changing}, rows, tree.build(more))
     for name in changing:
@@ -96,7 +107,8 @@ def discover(module: nn.Module, x: Any) -> tuple[nn.Module, list[Slot], list[Ten
     slots = _slots(trial, second, axes)
     given = {name: leaf for name, (_, leaf, _) in _contents(module).items()}
     names = [name for slot in slots for name in slot.axes]
-    return working, slots, [_present(n, given.get(n), second[n][1], axes[n]) for n in names]
+    present = [_present(name, given.get(name), second[name][1], axes[name]) for name in names]
+    return Discovery(working, slots, sizes, present)
 
 
 def _table(module: nn.Module, place: Place) -> tuple[dict[str, Any], str]:
@@ -159,6 +171,10 @@ def copy_sharing_parameters(module: nn.Module) -> nn.Module:
 def _after_a_call(module: nn.Module, tree: Any, xs: list[Tensor]) -> Contents:
     module(tree.build([leaf.detach().clone() for leaf in xs]))
     return _contents(module)
+
+
+def _is_batch_size(place: Place, value: Any, rows: int) -> bool:
+    return type(value) is int and value == rows and place[-1].lstrip("_") in _BATCH_SIZES
 
 
 def _is_tensor(entry: tuple[Place, Any, int]) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from unpadded.nn.own_state import Slot, discover, read, with_rows, write
+from unpadded.nn.own_state import Place, discover, read, with_rows, write
 from unpadded.steps.compiling import lock
 
 
@@ -29,7 +29,8 @@ class Stateful(nn.Module):
 
     The state is a dict of the tensors that a call changes, by name, each with its rows first. The
     cell's attribute `module` is a copy that shares the parameters, so the module that was given is
-    never changed, and is trained along with the cell.
+    never changed, and is trained along with the cell. An attribute such as `batch_size` that holds
+    the example's number of rows is given that of each step.
 
     Args:
         module: Called as `module(x)`, once for each step.
@@ -43,7 +44,7 @@ class Stateful(nn.Module):
         super().__init__()
         if not isinstance(module, nn.Module):
             raise TypeError(f"module must be an nn.Module, not {type(module).__name__}.")
-        self.module, self.slots, present = discover(module, x)
+        self.module, self.slots, self.batch_sizes, present = discover(module, x)
         self.training = module.training
         for at, rows in enumerate(present):  # as buffers, they follow `to`
             self.register_buffer(f"initial_{at}", rows, persistent=False)
@@ -65,7 +66,9 @@ class Stateful(nn.Module):
     def forward(self, x: Any, state: Mapping[str, Tensor]) -> tuple[Any, dict[str, Tensor]]:
         if not isinstance(state, Mapping) or state.keys() != {*self._names()}:
             raise ValueError(f"state must be a dict with keys {self._names()}. Use init_state.")
-        with _lent(self.module, self.slots):
+        with _lent(self.module, [*self.batch_sizes, *(slot.place for slot in self.slots)]):
+            for place in self.batch_sizes:
+                write(self.module, place, next(iter(state.values())).shape[0])
             for slot in self.slots:
                 write(self.module, slot.place, with_rows(slot, state))
             y = self.module(x)
@@ -76,12 +79,12 @@ class Stateful(nn.Module):
 
 
 @contextmanager
-def _lent(module: nn.Module, slots: list[Slot]) -> Iterator[None]:
-    """Puts back what the slots held, so that a call leaves no trace. One thread at a time."""
+def _lent(module: nn.Module, places: list[Place]) -> Iterator[None]:
+    """Puts back what the places held, so that a call leaves no trace. One thread at a time."""
     with lock:
-        held = [read(module, slot.place) for slot in slots]
+        held = [read(module, place) for place in places]
         try:
             yield
         finally:
-            for slot, value in zip(slots, held, strict=True):
-                write(module, slot.place, value)
+            for place, value in zip(places, held, strict=True):
+                write(module, place, value)

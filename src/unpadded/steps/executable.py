@@ -19,6 +19,7 @@ from unpadded.backends.torch_ops import TorchLoop
 from unpadded.backends.triton import TritonLoop
 from unpadded.compiler.ir import Node
 from unpadded.compiler.record import (
+    READS_WEIGHTS,
     OpStream,
     Recording,
     Sample,
@@ -74,6 +75,7 @@ class Executable:
     ragged_axes: Sequence[int]  # of each static, or 0
     nonempty: list[int]  # the ragged axes that the step would refuse an empty sequence of
     boundary: Boundary
+    reads_weights: bool  # as Python values, so that only a rehearsal shows that it still fits
     _runners: dict[tuple[str, Loop], Runner | Refusal] = field(default_factory=dict)
     _backwards: dict[tuple[bool, ...], Backward] = field(default_factory=dict)
     _searches: dict[int, Any] = field(default_factory=dict)  # by the rows of their largest table
@@ -159,6 +161,7 @@ def compile_executable(step: FlatStep, sample: Sample) -> tuple[Executable, list
         sample.ragged_axes,
         [*nonempty],
         boundary,
+        (READS_WEIGHTS,) in recording.stream.ops,
     )
     return executable, recording.captured, step.completed(recording.stream, nonempty)
 

@@ -72,7 +72,8 @@ class Pinned:
     def _keep(self, signature: Hashable, binding: Binding) -> Binding:
         # What the copy would store is for nobody to see.
         quiet = binding._replace(needs_real_call=False, stores_results=None)
-        self._bindings[signature] = quiet, self._traits(quiet)
+        if not binding.executable.reads_weights:
+            self._bindings[signature] = quiet, self._traits(quiet)
         return quiet
 
     def _traits(self, binding: Binding) -> object:

@@ -197,7 +197,7 @@ class Search:
         if isinstance(answer, Binding):
             places = {id(value): at for at, value in enumerate(self.objects)}
             kept = Unbound(answer[0], [places.get(id(t), -1) for t in answer.tensors], answer[2:])
-            is_guarded = -1 not in kept.places
+            is_guarded = -1 not in kept.places and not answer.executable.reads_weights
         else:  # a failure may be the rows' fault, and what a step rewrites is not guarded
             is_guarded = not (type(answer) is Failure or (self.effects.refusal and entry.ignored))
         if is_guarded and entry.is_complete and entry.ignored <= self.effects.rewritten:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -172,6 +173,30 @@ def _softplus_backward(grad: Tensor, x: Tensor, beta: float, threshold: float) -
 def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Tensor:
     return where(x > 0, x * scale, (x * input_scale).expm1() * (alpha * scale))
 
+
+_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6)  # the even ones, from 2
+_SHIFT = 10  # from which the asymptotic series is as good as float64
+
+
+@decomposes("polygamma", widen=True)
+def _polygamma(order: int, x: Tensor) -> Any:
+    """The first two, which the entropies and gradients of the gamma's family need."""
+    if order > 1:
+        return NotImplemented
+    mirrored, angle = where(x > 0, x, 1 - x), math.pi * (x - x.round())
+    far, series = mirrored + _SHIFT, torch.zeros_like(x)
+    for k, number in reversed(list(enumerate(_BERNOULLI, 1))):
+        series = (series + (number if order else number / (2 * k))) / (far * far)
+    skipped = sum((mirrored + k) ** (-1 - order) for k in range(_SHIFT))
+    if order:
+        y = (1 + 0.5 / far + series) / far + skipped
+        return where(x > 0, y, (math.pi / angle.sin()) ** 2 - y)
+    y = far.log() - 0.5 / far - series - skipped
+    at_poles = where(x == 0, -1 / x, math.nan)
+    return where(x > 0, y, where(angle == 0, at_poles, y - math.pi / angle.tan()))
+
+
+decomposes("digamma", widen=True)(partial(_polygamma, 0))
 
 _TANH_SCALE, _TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715
 

@@ -6,11 +6,20 @@ from unpadded.compiler.record.positions import Positions
 from unpadded.compiler.record.rows import record_for_any_batch
 from unpadded.compiler.record.run import PROBE_ROWS, Observation, Sample, TensorStep, observe
 from unpadded.compiler.record.storages import is_inexact, with_values
-from unpadded.compiler.record.trace import Arguments, Derived, OpStream, Recording, Scalar, Trace
+from unpadded.compiler.record.trace import (
+    READS_WEIGHTS,
+    Arguments,
+    Derived,
+    OpStream,
+    Recording,
+    Scalar,
+    Trace,
+)
 
 __all__ = [
     "HALF",
     "PROBE_ROWS",
+    "READS_WEIGHTS",
     "Arguments",
     "Derived",
     "Observation",

@@ -78,16 +78,21 @@ def _subscript(
 
 
 def _as_number(observer: Observer, method: Callable[..., Any], tensor: Tensor) -> Any:
-    if not _is_constant(observer, tensor):
+    if _rate(observer, tensor) > Rate.WEIGHT:
         raise reads_a_value()
     return method(tensor)
 
 
 def _ask(observer: Observer, question: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if _is_constant(observer, (args, kwargs)):
-        return question(*args, **kwargs)
-    if (answer := passing_answer(args[0] if question is Tensor.__bool__ else None)) is None:
+    answer = passing_answer(args[0] if question is Tensor.__bool__ else None)
+    rate = _rate(observer, (args, kwargs))
+    if answer is None and rate > Rate.WEIGHT:
         raise reads_a_value()
+    # A constant that passes is noted too, since only a recorder knows all constants for such.
+    with observer.pausing():
+        is_known_to_fail = rate is Rate.CONSTANT and question(*args, **kwargs) != answer
+    if answer is None or is_known_to_fail:
+        return question(*args, **kwargs)
     holds = _QUESTIONS[question](*args, **kwargs).all()
     observer.note_check(~holds if answer else holds)
     return answer
@@ -105,7 +110,7 @@ def _equal(a: Tensor, b: Tensor) -> Tensor:
 
 def _item(observer: Observer, method: Callable[..., Any], tensor: Tensor) -> Any:
     """A number that only goes into a check stays a tensor, with the precision of Python's."""
-    if _is_constant(observer, tensor):
+    if _rate(observer, tensor) <= Rate.WEIGHT:
         return method(tensor)
     if passing_answer() is None and passing_answer(is_number=True) is None:
         raise reads_a_value()
@@ -138,8 +143,12 @@ def _set_data(observer: Observer, _: Any, tensor: Tensor, data: Tensor) -> None:
 
 
 def _is_constant(observer: Observer, value: Any) -> bool:
+    return _rate(observer, value) is Rate.CONSTANT
+
+
+def _rate(observer: Observer, value: Any) -> Rate:
     with observer.pausing():
-        return observer.rate_of(value) is Rate.CONSTANT
+        return observer.rate_of(value)
 
 
 def _flattened(data: Any) -> list[Any]:

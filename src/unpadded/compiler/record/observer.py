@@ -18,7 +18,7 @@ from unpadded.compiler.ir import Node, Rate
 from unpadded.compiler.record.capture import Interceptor, intercepting, map_tensors, tensors_in
 from unpadded.compiler.record.opaque import BoundFunction
 from unpadded.compiler.record.storages import placeholder_for, stand_in_for, storage_of
-from unpadded.compiler.record.trace import Scalar
+from unpadded.compiler.record.trace import READS_WEIGHTS, Scalar
 from unpadded.compiler.refusal import Failure, Line, Refusal, is_about_values, running_line
 
 # Twenty Runge-Kutta steps of a two-layer network are 2,800. Each op takes 1 to 4 ms to compile.
@@ -152,8 +152,10 @@ class Observer(_torch.DispatchMode):
     def __torch_dispatch__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
             with _torch.without_function_modes():
-                if self._paused:
+                if self._paused or _only_finds_a_shape(args, kwargs):
                     return func(*args, **(kwargs or {}))
+                if func is _torch.LAZY_ZEROS:  # which would have no memory to read
+                    func = torch.ops.aten.zeros.default
                 return self._dispatch(func, args, kwargs or {})
         except Refusal as refusal:
             self._note(refusal)
@@ -197,7 +199,7 @@ class Observer(_torch.DispatchMode):
 
     def _run(self, op: Op, args: Any, kwargs: Any, rate: Rate) -> tuple[Any, Rate]:
         """The result of an op whose arguments have this `rate`, and its own."""
-        check_compilable(op, rate)
+        self._check_compilable(op, rate)
         written = self._written(op, args, kwargs) if _torch.written_arguments(op) else ()
         if lower.is_random(op):
             result, rate = self._sample(op, args, kwargs), Rate.TOKEN
@@ -206,6 +208,12 @@ class Observer(_torch.DispatchMode):
         for tensor in written:
             self.rates[tensor.untyped_storage()] = rate
         return result, rate
+
+    def _check_compilable(self, op: Op, rate: Rate) -> None:
+        if rate is Rate.WEIGHT and op_name(op) in _READS_VALUES:
+            self.log(READS_WEIGHTS)
+        else:
+            check_compilable(op, rate)
 
     def _sample(self, op: Op, args: Any, kwargs: Any) -> Any:
         return lower.run_random(op, self._draw, args, kwargs, self.note_check)
@@ -240,6 +248,13 @@ class Observer(_torch.DispatchMode):
                 self.log(type(tensor).__name__, tensor.device)
             self.captured[id(tensor)] = Captured(tensor, stand_in, node)
         return self.captured[id(tensor)].stand_in
+
+
+def _only_finds_a_shape(args: Any, kwargs: Any) -> bool:
+    """Forward-mode AD does so on the meta device. No tensor of a recording is there."""
+    if kwargs and (device := kwargs.get("device")):
+        return bool(device.type == "meta")
+    return bool(args) and type(args[0]) is Tensor and args[0].is_meta
 
 
 def check_compilable(op: Op, rate: Rate) -> None:

@@ -127,7 +127,7 @@ class Recorder(Observer):
         if lower.is_random(op):
             with self._lowering_of(op):
                 return self._sample(op, *lifted)
-        check_compilable(op, rate)
+        (check_compilable if self._lowering else self._check_compilable)(op, rate)
         if _torch.written_arguments(op):
             return self._write(op, real, lifted)
         result = op(*args, **kwargs)

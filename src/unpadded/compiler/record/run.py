@@ -84,7 +84,8 @@ def record(step: TensorStep, sample: Sample, batch: Recording | None = None) -> 
         action = "takes the tokens of a ragged static input for rows"
         raise Refusal(action, "Reduce along dim=1")
     gradients = {n: _summed_for(n, recorder.storages.read(g)) for n, g in run.gradients.items()}
-    failures = [recorder.storages.read(check.failures) for check in recorder.checks]
+    failures = {recorder.storages.read(check.failures): check.line for check in recorder.checks}
+    failures = {node: line for node, line in failures.items() if not node.is_zero}
     flags = (build.reduce("amax", node, 1, node.size, 1) for node in failures)
     errors = [build.pool("amax", flag) if flag.ragged_axis else flag for flag in flags]
 
@@ -102,7 +103,7 @@ def record(step: TensorStep, sample: Sample, batch: Recording | None = None) -> 
         cotangents=run.cotangents,
         gradients=gradients,
         error_flag=reduce(partial(build.apply, "maximum"), errors) if errors else None,
-        checks=list(dict.fromkeys(str(check.line) for check in recorder.checks if check.line)),
+        checks=list(dict.fromkeys(str(line) for line in failures.values() if line)),
     )
     return Recording(
         trace=trace,

@@ -79,7 +79,7 @@ class Storages:
         size = storage.nbytes() // node.dtype.itemsize
         old = self._contents.get(storage) or build.constant(0, size, node.dtype)
         if tensor.is_conj() or tensor.is_neg():
-            raise Refusal("writes to a conjugated view", "Call resolve_conj() on it")
+            node = _as_stored(tensor, node)
         if old.size < size:  # `out=` has resized it
             old = build.concat([old, build.constant(0, size - old.size, old.dtype)])
         self._contents[storage] = _overwrite(old, _layout(tensor), node) if node.size else old
@@ -147,6 +147,15 @@ def _layout(tensor: Tensor, part: int | None = None) -> Layout:
         return Layout.of(shape, strides, offset)
     doubled = [2 * stride for stride in strides]
     return Layout.of([*shape, 2 if part is None else 1], [*doubled, 1], 2 * offset + (part or 0))
+
+
+def _as_stored(tensor: Tensor, node: Node) -> Node:
+    """torch negates or conjugates such a tensor only when it is read."""
+    node = build.apply("neg", node) if tensor.is_neg() else node
+    if not tensor.is_conj():
+        return node
+    real, imaginary = (build.view(node, Layout.of([tensor.numel()], [2], at)) for at in (0, 1))
+    return build.concat([real, build.apply("neg", imaginary)], tensor.numel())
 
 
 def _overwrite(old: Node, window: Layout, new: Node) -> Node:

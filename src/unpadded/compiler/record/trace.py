@@ -15,6 +15,9 @@ from unpadded.compiler.refusal import Line
 
 T = TypeVar("T")
 
+# Among a stream's ops, it says that Python has read a weight's value, which no guard looks at.
+READS_WEIGHTS = "reads a weight"
+
 
 @dataclass(slots=True)
 class Arguments(Generic[T]):

@@ -59,6 +59,8 @@ def run_in_graph(
         return _run_frozen(runner, step, batch, leaves)
     is_exporting, is_onnx = torch.compiler.is_exporting(), _torch.is_exporting_to_onnx()
     executable, weights = record(step, leaves, torch.is_grad_enabled() and not is_onnx)
+    if executable.reads_weights:
+        raise Refusal("reads a weight's value in Python, and a graph's weights have none")
     axes = _offsets_of_axes(executable.ragged_axes, leaves.statics)
     derived = [_derive(what, leaves, axes) for what in executable.trace.derived.values()]
     boundary = executable.boundary
