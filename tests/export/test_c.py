@@ -68,6 +68,18 @@ class Exported:
         return code, ys, states
 
 
+def test_complex_and_half_leaves_are_arrays_of_float(tmp_path):
+    def step(x, h):
+        return (x / 2).half(), h * 1j + x
+
+    x, h = torch.randn(3, 2).half(), torch.randn(3, 2, dtype=torch.complex64)
+    exported = Exported(up.compile(step, x, h).freeze(), tmp_path)
+    exported.ys = [y.carrier for y in exported.ys]
+    y, state = step(x, h)
+    result = exported.step(x.float(), torch.stack([h.real, h.imag], 1))
+    assert_same(result, (y.float(), torch.stack([state.real, state.imag], 1)))
+
+
 def assert_same(result, wanted):
     ys = [y.values if isinstance(y, up.Ragged) else y for y in leaves(wanted[0])]
     torch.testing.assert_close(result, (OK, ys, leaves(wanted[1])), atol=2e-5, rtol=1e-4)

@@ -1,7 +1,6 @@
 """A step that reads a ragged memory gives what it gives on one dense memory at a time."""
 
 import random
-import warnings
 
 import pytest
 import torch
@@ -284,14 +283,8 @@ def test_the_state_and_y_may_be_ragged_on_eager(step, reverse):
 
 
 @pytest.mark.parametrize("step", RAGGED_RESULTS)
-def test_auto_runs_a_ragged_state_or_y_eagerly_and_says_so_once(step):
-    with pytest.warns(up.FallbackWarning, match=step.__name__):
-        check_ragged_results(step, "auto")
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        check_ragged_results(step, "auto")
-    with pytest.raises(up.CompileError, match="eager"):
-        check_ragged_results(step, "native")
+def test_a_ragged_state_or_y_along_the_static_is_native(step):
+    check_ragged_results(step, "native")
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -175,6 +175,17 @@ def test_step_may_call_a_scripted_module():
         model.hh.weight.data.neg_()
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script", "ignore::unpadded.FallbackWarning")
+def test_step_may_call_a_subclass_of_script_module():
+    class Halves(torch.jit.ScriptModule):
+        @torch.jit.script_method
+        def forward(self, x):
+            return x / 2
+
+    halves = Halves()
+    assert up.scan(lambda x, h: (None, halves(h + x)), torch.ones(1, 2), torch.zeros(1))[1] == 0.75
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_autocast_is_off_inside_and_half_inputs_are_widened(backend):
     model, x = Model(torch.float32), torch.randn(4, 5, 3).bfloat16().requires_grad_()
@@ -189,7 +200,7 @@ def test_autocast_is_off_inside_and_half_inputs_are_widened(backend):
 
 def test_step_with_half_weights_stays_half_under_autocast():
     model, x = Model(torch.bfloat16), torch.randn(6, 3).bfloat16()
-    with torch.autocast("cpu"), pytest.warns(up.FallbackWarning, match="bfloat16"):
+    with torch.autocast("cpu"):
         actual = model(x)
     torch.testing.assert_close(actual, model(x, one_at_a_time), atol=0.03, rtol=0)
 

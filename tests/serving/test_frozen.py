@@ -228,8 +228,8 @@ def test_what_cannot_be_frozen_says_why():
     x = torch.ones(1, 4)
     with pytest.raises(ValueError, match="float32, bfloat16, int8, but is 'int4'"):
         up.compile(lambda x, h: (h, x + h), x, x).freeze("int4")
-    with pytest.raises(up.CompileError, match=r"cannot be frozen.*float16"):
-        up.compile(lambda x, h: (h, x + h), x.half(), x.half(), backend="torch").freeze()
+    with pytest.raises(up.CompileError, match=r"cannot be frozen.*uint16"):
+        up.compile(lambda x, h: (x, h), x.to(torch.uint16), x, backend="torch").freeze()
 
 
 @each_precision

@@ -89,6 +89,21 @@ def test_stateful_goes_on_from_the_present_state():
         cell.init_state(5)
 
 
+class Sized(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.batch_size, self.total = 2, torch.zeros(2, 3)
+
+    def forward(self, x):
+        self.total = self.total + x.view(self.batch_size, 3)
+        return self.total
+
+
+def test_stateful_gives_the_module_the_number_of_rows():
+    cell, xs = up.nn.Stateful(Sized(), torch.ones(2, 3)), torch.randn(5, 4, 3)
+    assert_close(up.scan(cell, xs, cell.init_state(5), backend="torch")[0], xs.cumsum(1))
+
+
 class Grows(nn.Module):
     def __init__(self):
         super().__init__()

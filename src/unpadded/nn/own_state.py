@@ -103,7 +103,7 @@ def discover(module: nn.Module, x: Any) -> Discovery:
             f"{type(module).__name__} changes no tensor of its own from call to call, so it keeps "
             "no state. If it takes its state as an argument, give it to scan as it is."
         )
-    _keep_what_was_set_up(working, before, first, second)
+    _keep_what_was_set_up(working, rows, before, first, second)
     slots = _slots(trial, second, axes)
     given = {name: leaf for name, (_, leaf, _) in _contents(module).items()}
     names = [name for slot in slots for name in slot.axes]
@@ -226,15 +226,16 @@ def _slots(module: nn.Module, contents: Contents, axes: dict[str, int]) -> list[
 
 
 def _keep_what_was_set_up(
-    module: nn.Module, before: Contents, first: Contents, second: Contents
+    module: nn.Module, rows: int, before: Contents, first: Contents, second: Contents
 ) -> None:
     """A flag that says that the state exists has to be set, or the state would be made anew."""
     for name, (place, leaf, _) in first.items():
         is_whole = name == ".".join(filter(None, place))
         is_settled = name in second and _is_same(first, second, name)
         is_new = not _is_same(before, first, name)
-        # What follows from the weights would go stale, and is left for the module to make.
-        if is_whole and is_settled and is_new and not getattr(leaf, "requires_grad", False):
+        # What follows from the weights or from the example is left for the module to make.
+        is_general = not isinstance(leaf, Tensor) or not (leaf.requires_grad or rows in leaf.shape)
+        if is_whole and is_settled and is_new and is_general:
             write(module, place, leaf)
 
 

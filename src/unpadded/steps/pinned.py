@@ -43,7 +43,7 @@ class Pinned:
         with compiling():
             self.function = _snapshot(step, batch, leaves, binding)
         modules = [v for v in walk(self.function).objects()[0] if issubclass(type(v), nn.Module)]
-        self._tables = [vars(module)[name] for module in modules for name in MODULE_TENSORS]
+        self._tables = [vars(module).get(name, {}) for module in modules for name in MODULE_TENSORS]
         self._bindings: dict[Hashable, tuple[Binding, object]] = {}
         self._keep(signature_of(step, batch, leaves), binding)
 

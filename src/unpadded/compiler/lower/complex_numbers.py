@@ -32,6 +32,7 @@ _AS_FOR_REALS = """
     addcdiv mean stack repeat roll constant_pad_nd tril triu take embedding embedding_dense_backward
     index _unsafe_index index_put _index_put_impl slice_backward select_backward diagonal_backward
     unfold_backward slice_scatter select_scatter diagonal_scatter any all logical_not reciprocal
+    scatter
 """
 
 

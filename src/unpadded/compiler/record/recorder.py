@@ -194,7 +194,7 @@ class Recorder(Observer):
         nodes = None if is_left_whole else self._decompose(op, ours, args, kwargs, result)
         if nodes is None and is_real and name in lower.PRIMITIVES:
             nodes = [lower.PRIMITIVES[name](self.storages.read, result, *args, **kwargs)]
-            if name in _COPIES and not (self._lowering or self.in_backward):
+            if name == "_to_copy" and not (self._lowering or self.in_backward):
                 self.casts.update(nodes)
         if nodes is None and rate is Rate.WEIGHT:
             call = BoundFunction.of(name, op, args, kwargs, self.scalar_inputs)

@@ -166,9 +166,9 @@ class PrivateCopy:
         vars(twin).update(fields)
         self._copies[id(fields)] = self._held(vars(twin), route)
         if issubclass(type(value), nn.Module):  # with all that it may register
-            for name in (*_torch.MODULE_MEMBERS, *_torch.MODULE_HOOKS):
+            for name in fields.keys() & {*_torch.MODULE_MEMBERS, *_torch.MODULE_HOOKS}:
                 self._routes.setdefault(id(fields[name]), (*route, name))
-            for name in _torch.MODULE_TENSORS * self._shares_tensors:
+            for name in fields.keys() & (_torch.MODULE_TENSORS * self._shares_tensors):
                 self._copies[id(fields[name])] = fields[name]
 
     def _function(self, function: types.FunctionType) -> Any:

@@ -249,7 +249,10 @@ class Walk(GuardWriter):
         # A hook or a library's code may use any member.
         takes_all = bool(hooks) or self._sees_all or code.runs_library_code(type(module))
         for name in _torch.MODULE_MEMBERS:
-            self.is_complete &= isinstance(fields[name], dict)  # as a scripted module's are not
+            if not isinstance(fields.get(name), dict):  # as a scripted module's are not
+                self.is_complete = False
+            if name not in fields:
+                continue
             members = self._part(holder, name, fields[name], f"v{holder}[{name!r}]")
             self._entries(members, self._names, takes_all)
 
