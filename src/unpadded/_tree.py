@@ -62,7 +62,7 @@ class Tree(NamedTuple):
             return [value]
         if self._outline() != actual._outline():
             raise ValueError(f"{name} should be {self._describe()}, but is {actual._describe()}.")
-        items = _fields(value) if actual.is_dataclass else value
+        items: Any = _fields(value) if actual.is_dataclass else value
         return [
             leaf
             for key, child in zip(self.keys, self.children, strict=True)

@@ -41,7 +41,7 @@ CORE = {
 }
 OTHERS = {
     **{
-        name: (lambda name: lambda a: getattr(torch, name)(z(a)))(name)
+        name: (lambda f: lambda a: f(z(a)))(getattr(torch, name))
         for name in (
             *("sqrt", "rsqrt", "log", "log2", "log1p", "expm1", "sgn", "reciprocal", "sigmoid"),
             *("sin", "cos", "tan", "sinh", "cosh", "tanh", "square", "neg", "isfinite"),

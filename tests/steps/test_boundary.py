@@ -207,7 +207,7 @@ def test_compiled_step_returns_weights_for_any_length_and_refuses_to_be_frozen()
 
 
 def test_ragged_state_that_cannot_be_padded_is_refused():
-    xs, (h, coverage), memory = attention_case([3, 6, 1])
+    xs, (_, coverage), memory = attention_case([3, 6, 1])
     with pytest.raises(up.CompileError, match="lies along no static"):
         up.scan(lambda x, s: (x, s), xs, coverage, backend="native")
     xs, init, memory = attention_case([3, 6, 4097])

@@ -258,4 +258,4 @@ def _present(name: str, given: Any, example: Tensor, axis: int) -> Tensor:
                 f"{list(example.shape)}. Reset the module before it is given to Stateful."
             ) from None
         rows = example.new_zeros(shape).movedim(axis, 0)
-    return (rows[:1] if (rows == rows[:1]).all() else rows).clone()
+    return torch.clone(rows[:1] if (rows == rows[:1]).all() else rows)

@@ -74,8 +74,8 @@ def infer_form(cell: nn.Module, input_size: int, hidden_size: int) -> StateForm:
                     return form
     raise TypeError(
         f"{type(cell).__name__} is not a cell whose state can be told: it makes no state of zeros "
-        f"from None, and takes none of 1 to {_MOST_TENSORS} tensors of {hidden_size} features. Give "
-        "it init_state(batch, dtype) and forward(x, state) -> (y, state)."
+        f"from None, and takes none of 1 to {_MOST_TENSORS} tensors of {hidden_size} features. "
+        "Give it init_state(batch, dtype) and forward(x, state) -> (y, state)."
     )
 
 

@@ -113,7 +113,7 @@ class FlatStep:
             }
             pairs = zip(given.statics, positions, strict=True)
             statics = [unchecked(static, levels[p]) if p else static for static, p in pairs]
-            by_axis, states = {p.ragged_axis: p for p in levels}, [*given.states]
+            by_axis, states = {p.ragged_axis: p for p in levels}, list[Any](given.states)
             state_axes = self.padding.state_axes if self.padding else (0,) * len(states)
             for at, p in enumerate(map(by_axis.get, state_axes)):
                 states[at] = unchecked(p.unpad(states[at]), levels[p]) if p else states[at]

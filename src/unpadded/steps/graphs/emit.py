@@ -194,8 +194,7 @@ def _as_operator(
 ) -> Sequence[Tensor]:
     """The states, and then the ys."""
     offsets = [batch.offsets, *(static.offsets for static in axes.values())]
-    *results, _ = operator.scan(text, offsets, inputs, batch.reverse, checkpoint or 0)
-    return results
+    return [*operator.scan(text, offsets, inputs, batch.reverse, checkpoint or 0)[:-1]]
 
 
 def _as_onnx(
