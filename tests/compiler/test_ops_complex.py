@@ -54,7 +54,7 @@ OTHERS = {
     "norms": lambda a: z(a).norm(dim=1) + z(a).var(1) + z(a).std(1),
     "moves": lambda a, b: torch.cat([z(a).flip(1), z(b).roll(2, 1)], 1).repeat(1, 2)[:, ::3],
     "indices": lambda a, i: z(a).gather(1, i) + z(a)[:, [0, 2, 2, 4]],
-    "scatter": lambda a, b, i: z(a).scatter(1, i[:, :1], z(b)),
+    "scatter": lambda a, b, i: z(a).scatter(1, i[:, :1], z(b)[:, :1]),
     "where": lambda a, b, r: torch.where((r > 1) | (z(a) == z(b)), z(a), r + 0j).masked_fill(
         r > 1.8, 1j
     ),

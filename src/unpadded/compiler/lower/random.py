@@ -61,7 +61,7 @@ def run_random(
     if like.is_complex():  # whose two parts are drawn apart, and share a normal's variance
         pairs = torch.view_as_real(like)
         if family in ("randn", "normal"):
-            mean, std = [*parameters, *[0, 1][len(parameters) :]]
+            mean, std = (list(parameters) + [0, 1][len(parameters) :])[:2]
             family, parameters = "normal", (mean, std * math.sqrt(0.5))
         pairs.copy_(_FAMILIES[family](_Sampler(draw, pairs), *parameters))
         return like
