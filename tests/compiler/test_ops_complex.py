@@ -83,11 +83,11 @@ def assert_complex_rows_match(rows, backend):
 
 
 def test_complex_ops_match_torch():
-    assert_complex_rows_match(CORE, "native")
+    assert_complex_rows_match(CORE, "torch")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["torch", "native"])
-@in_groups(OTHERS)
+@in_groups(CORE | OTHERS)
 def test_rarer_complex_ops_match_torch(rows, backend):
     assert_complex_rows_match(rows, backend)

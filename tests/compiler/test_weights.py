@@ -101,17 +101,21 @@ def test_tensor_built_from_a_list_of_weights_follows_them(construct):
         angle += 1
 
 
-@pytest.mark.parametrize(
-    ("use", "message"),
-    [
-        (lambda h, at: h[:, [at, at]], "indexes with a list of tensors"),
-        (lambda h, at: h * torch.Tensor([at, at]), "reads it as a number"),
-    ],
-)
-def test_list_that_would_freeze_a_tensors_value_is_refused(use, message):
+def test_list_that_would_freeze_a_tensors_value_is_refused():
     at = torch.tensor(1)
-    with pytest.raises(up.CompileError, match=message):
-        up.scan(lambda x, h: (use(h, at), x), ragged(2), randn(BATCH, 2), backend="torch")
+    with pytest.raises(up.CompileError, match="indexes with a list of tensors"):
+        up.scan(lambda x, h: (h[:, [at, at]], x), ragged(2), randn(BATCH, 2), backend="torch")
+
+
+def test_weight_that_a_constructor_reads_as_a_number_is_followed():
+    at = torch.tensor(1)
+
+    def step(x, h):
+        return h * torch.Tensor([at, at]), x
+
+    for _ in range(4):
+        assert_matches_reference(step, ragged(2), randn(BATCH, 2), backend="torch")
+        at += 1
 
 
 def test_out_argument_may_be_resized():

@@ -282,9 +282,17 @@ def test_the_state_and_y_may_be_ragged_on_eager(step, reverse):
     check_ragged_results(step, "eager", reverse)
 
 
-@pytest.mark.parametrize("step", RAGGED_RESULTS)
+@pytest.mark.parametrize("step", [with_coverage, with_weights_as_y])
 def test_a_ragged_state_or_y_along_the_static_is_native(step):
     check_ragged_results(step, "native")
+
+
+def test_auto_runs_any_other_ragged_state_eagerly_and_says_so_once():
+    with pytest.warns(up.FallbackWarning, match="with_a_growing_past"):
+        check_ragged_results(with_a_growing_past, "auto")
+    check_ragged_results(with_a_growing_past, "auto")  # a second warning would be an error
+    with pytest.raises(up.CompileError, match="eager"):
+        check_ragged_results(with_a_growing_past, "native")
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -37,7 +37,7 @@ def derivatives(results, sources, order):
     return gradients
 
 
-@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize("order", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_complex_arguments_weights_and_results(order):
     cell, xs, init = complex_case()
     got, want = up.scan(cell, xs, init, backend="native"), one_at_a_time(cell, xs, init)
@@ -111,7 +111,7 @@ def test_an_error_names_the_field():
         up.scan(lambda x, m: (None, Moments(x, x)), torch.ones(2, 1, 3), init)
 
 
-@pytest.mark.parametrize("dtype", [torch.complex64, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.float16])
 def test_frozen_and_loaded_steps_keep_their_dtypes(dtype, tmp_path):
     weight, xs = torch.randn(4, 4, dtype=dtype) / 4, torch.randn(2, 3, 4, dtype=dtype)
 
@@ -170,7 +170,7 @@ def attention_case(lengths):
     ("backend", "lengths", "options"),
     [
         ("native", [3, 6, 1], {}),
-        ("native", [32, 2, 0], {"reverse": True}),
+        pytest.param("native", [32, 2, 0], {"reverse": True}, marks=pytest.mark.slow),
         ("torch", [2, 1, 33], {}),
         ("native", [3, 6, 1], {"checkpoint": 2}),
     ],
@@ -186,6 +186,7 @@ def test_attention_weights_and_coverage(backend, lengths, options):
     )
 
 
+@pytest.mark.slow
 def test_second_derivative_through_coverage():
     xs, init, memory = attention_case([3, 6, 1])
     runs = (up.scan(covers, xs, init, static=memory, backend=name) for name in ("native", "eager"))

@@ -60,7 +60,9 @@ class Remembers(nn.Module):
         return memories["v"]
 
 
-@pytest.mark.parametrize("kind", [Lazy, InPlace, Wraps, Remembers])
+@pytest.mark.parametrize(
+    "kind", [Lazy, InPlace, *(pytest.param(k, marks=pytest.mark.slow) for k in (Wraps, Remembers))]
+)
 def test_stateful_gives_what_a_fresh_module_does_on_each_sequence(kind):
     def fresh():
         torch.manual_seed(1)

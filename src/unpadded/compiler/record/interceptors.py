@@ -18,6 +18,7 @@ from unpadded.compiler.record.checks import passing_answer
 from unpadded.compiler.record.matrix_functions import MATRIX_FUNCTIONS, record_matrix_function
 from unpadded.compiler.record.observer import Observer, reads_a_value
 from unpadded.compiler.record.storages import literal_of
+from unpadded.compiler.record.trace import READS_WEIGHTS
 from unpadded.compiler.refusal import Refusal
 
 _EXPORTS = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.apply_)
@@ -78,8 +79,10 @@ def _subscript(
 
 
 def _as_number(observer: Observer, method: Callable[..., Any], tensor: Tensor) -> Any:
-    if _rate(observer, tensor) > Rate.WEIGHT:
+    if (rate := _rate(observer, tensor)) > Rate.WEIGHT:
         raise reads_a_value()
+    if rate is Rate.WEIGHT:  # here too, since a constructor hides the op that reads it
+        observer.log(READS_WEIGHTS)
     return method(tensor)
 
 
