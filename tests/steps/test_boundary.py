@@ -171,8 +171,8 @@ def attention_case(lengths):
     [
         ("native", [3, 6, 1], {}),
         pytest.param("native", [32, 2, 0], {"reverse": True}, marks=pytest.mark.slow),
-        ("torch", [2, 1, 33], {}),
-        ("native", [3, 6, 1], {"checkpoint": 2}),
+        pytest.param("torch", [2, 1, 33], {}, marks=pytest.mark.slow),
+        pytest.param("native", [3, 6, 1], {"checkpoint": 2}, marks=pytest.mark.slow),
     ],
 )
 def test_attention_weights_and_coverage(backend, lengths, options):

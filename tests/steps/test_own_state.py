@@ -101,6 +101,7 @@ class Sized(nn.Module):
         return self.total
 
 
+@pytest.mark.slow
 def test_stateful_gives_the_module_the_number_of_rows():
     cell, xs = up.nn.Stateful(Sized(), torch.ones(2, 3)), torch.randn(5, 4, 3)
     assert_close(up.scan(cell, xs, cell.init_state(5), backend="torch")[0], xs.cumsum(1))
