@@ -38,13 +38,12 @@ class Pinned:
         executable = binding.executable
         self._examples = Arguments(*([leaf.detach().clone() for leaf in part] for part in leaves))
         types = Arguments(*([*map(LeafType.of, part)] for part in leaves))
-        pairs = zip(executable.trace.ys, executable.features[len(leaves.states) :], strict=False)
-        ys = [LeafType(node.dtype, tuple(features)) for node, features in pairs]
+        ys = [y.leaf_type for y in executable.boundary.results[len(leaves.states) :]]
         self.interface = Interface(step.name, step.trees, types, executable.y_tree, ys)
         with compiling():
             self.function = _snapshot(step, batch, leaves, binding)
         modules = [v for v in walk(self.function).objects()[0] if issubclass(type(v), nn.Module)]
-        self._tables = [vars(module)[name] for module in modules for name in MODULE_TENSORS]
+        self._tables = [vars(module).get(name, {}) for module in modules for name in MODULE_TENSORS]
         self._bindings: dict[Hashable, tuple[Binding, object]] = {}
         self._keep(signature_of(step, batch, leaves), binding)
 
@@ -73,7 +72,8 @@ class Pinned:
     def _keep(self, signature: Hashable, binding: Binding) -> Binding:
         # What the copy would store is for nobody to see.
         quiet = binding._replace(needs_real_call=False, stores_results=None)
-        self._bindings[signature] = quiet, self._traits(quiet)
+        if not binding.executable.reads_weights:
+            self._bindings[signature] = quiet, self._traits(quiet)
         return quiet
 
     def _traits(self, binding: Binding) -> object:
