@@ -23,9 +23,12 @@ import torch.nn.functional as F
 
 import unpadded as up
 from compiler.composer import WIDTHS, Composer
+from compiler.shapes import buffer_step, matrix_step
 from reference import COMPILED, assert_close, named_tensors
-from unpadded.backends.cpu import kernel, native
+from unpadded.backends.cpu import kernel, lanes, native
+from unpadded.backends.cpu.plan import slices
 from unpadded.backends.cpu.threads import Split, Splitter
+from unpadded.compiler.stage import loop
 
 
 @dataclass
@@ -47,6 +50,8 @@ class Case:
     split: Split | None  # forced, since small cells would never be shared among threads
     pauses: bool
     packs: bool  # its weights, even for a few tokens
+    in_lanes: bool  # however wide it is, and however few its sequences are
+    slice_bytes: int | None  # to aim at, since small states would never count as large
 
     def __str__(self):
         facts = (f"# {name}: {value}" for name, value in vars(self).items() if name != "source")
@@ -64,7 +69,7 @@ class Case:
         xs = [draw(tokens, *shape) for shape in self.inputs]
         xs.append(torch.randint(5, (tokens,), generator=generator))
         init = [draw(batch, *shape) for shape in self.states]
-        init += [torch.arange(batch), torch.arange(batch) % 2 == 0]
+        init += [] if self.slice_bytes else [torch.arange(batch), torch.arange(batch) % 2 == 0]
         static = {"static": draw(batch, *self.static)} if self.static else {}
         if self.memory:
             sizes = [rng.choice((1, 1, 2, 3, 7, 13)) for _ in range(batch)]
@@ -107,6 +112,13 @@ class Case:
                 patches.enter_context(patch.object(native, "_WORK_BETWEEN_PAUSES", 0))
             if self.packs:
                 patches.enter_context(patch.object(kernel.weights, "FEW_ROWS", 0))
+            if self.in_lanes:
+                patches.enter_context(patch.multiple(lanes, LEAST_TOKENS=0, LEAST_BUSY_LANES=1))
+                patches.enter_context(patch.multiple(lanes.widen, _WIDEST_ROW=99, _MOST_WORK=10**5))
+            if self.slice_bytes:
+                sizes = {"_BEST_BYTES": self.slice_bytes, "_LEAST_BYTES": 1, "_LEAST_TERMS": 2}
+                patches.enter_context(patch.multiple(slices, **sizes))
+                patches.enter_context(patch.object(loop, "_LARGE_BYTES", 0))
             assert_close(self.outcome(backend, self.dtype), self.outcome("eager", self.dtype))
 
     def _split(self, batch, parts):
@@ -119,7 +131,7 @@ def random_case(seed):
     return next(filter(_is_well_conditioned, (_compose(seed, rng) for _ in itertools.count())))
 
 
-def _compose(seed, rng):
+def _vector_step(rng):
     width = rng.choice(WIDTHS)
 
     def shape():
@@ -140,11 +152,23 @@ def _compose(seed, rng):
         rng.choice([ys, [], *3 * list(sources.values())]).append(name)
     new_states = [composer.add_state(old, sources[old]) for old in states]
     ys += rng.sample([*new_states, "count", f"{composer.recent()} > 0.137"], rng.randint(0, 2))
-    new_states.append(rng.choice(("count", "count + token")))
-    new_states.append(rng.choice(("~flag", f"{composer.recent()}.flatten(1)[:, 0] > 0.137")))
+    return composer, inputs, states, ys, new_states, static, memory
+
+
+def _compose(seed, rng):
+    kind = (_vector_step, _vector_step, matrix_step, _vector_step, buffer_step)[seed % 5]
+    composer, inputs, states, ys, new_states, *rest = kind(rng)
+    static, memory = rest or ({}, {})
+    own = f"[{', '.join(states)}, count, flag] = state"
+    if kind is matrix_step:  # whose slices would meet in a state that they all share
+        own = f"[{', '.join(states)}], count, flag = state, token, token > 2"
+    else:
+        new_states.append(rng.choice(("count", "count + token")))
+        new_states.append(rng.choice(("~flag", f"{composer.recent()}.flatten(1)[:, 0] > 0.137")))
     lines = [
         "def step(x, state, given=None):",
-        f"[{', '.join(inputs)}, token], [{', '.join(states)}, count, flag] = x, state",
+        f"[{', '.join(inputs)}, token] = x",
+        own,
         *(f"{name} = given['{name}']" for name in static | memory),
         *composer.lines,
         f"return [{', '.join(ys)}] or None, [{', '.join(new_states)}]",
@@ -153,7 +177,7 @@ def _compose(seed, rng):
         seed=seed,
         source="\n    ".join(lines) + "\n",
         dtype=rng.choice((torch.float64, torch.float64, torch.float32)),
-        lengths=_lengths(rng),
+        lengths=_lengths(rng, scale=5 if kind is matrix_step else 1),
         inputs=list(inputs.values()),
         states=list(states.values()),
         static=static.get("static"),
@@ -165,13 +189,15 @@ def _compose(seed, rng):
         split=rng.choice((None, None, (2, 1), (3, 1), (1, 2))),
         pauses=rng.random() < 0.3,
         packs=seed % 2 == 1,
+        in_lanes=kind is not matrix_step and rng.random() < 0.4,
+        slice_bytes=rng.choice((16, 64, 256)) if kind is matrix_step else None,
     )
 
 
-def _lengths(rng):
+def _lengths(rng, scale):
     """Some batches span several groups of rows, and some sequences several tiles."""
     batch = rng.choice((0, 1, 4, 5, 6, 12, 30, 48, 110))
-    lengths = [rng.choice((0, 1, 1, 2, 3, 5, 9)) for _ in range(batch)]
+    lengths = [rng.choice((0, 1, 1, 2, 3, 5, 9 * scale)) for _ in range(batch // scale)]
     lengths.insert(rng.randint(0, batch), 150 if rng.random() < 0.02 else rng.randint(2, 9))
     return lengths
 

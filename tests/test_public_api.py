@@ -117,6 +117,7 @@ API = {
         ),
         "SLSTMCell(input_size, hidden_size, *, num_heads=1)",
         "SRUCell(input_size, hidden_size, *, highway_bias=0.0)",
+        "Stateful(module, x)",
         "convert(model, *, report=None)",
         "revert(model)",
     ],

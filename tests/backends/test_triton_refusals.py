@@ -54,9 +54,10 @@ def test_cpu_tensors_are_refused_outside_the_interpreter(monkeypatch):
 
 
 @needs_triton
-def test_half_precision_is_refused():
+def test_rounded_products_are_refused():
+    w, row = torch.randn(8, 8), torch.zeros(1, 8)
     with pytest.raises(up.CompileError, match=r"computes in torch\.bfloat16"):
-        run(lambda x, h: (None, x + h), 3, torch.bfloat16)
+        up.compile(lambda x, h: (None, x + h @ w), row, row, backend="triton", precision="bfloat16")
 
 
 @needs_triton

@@ -63,7 +63,6 @@ def test_recording_stops_at_the_limit_on_ops(monkeypatch):
     [
         (lambda x: x.topk(2).values, (50_000,), "sorts 50000 values"),
         (torch.linalg.inv, (33, 33), "a matrix of order 33"),
-        (lambda x: torch.distributions.Normal(x, 1).log_prob(x), (2,), "validate_args=False"),
     ],
 )
 def test_refusal_names_its_cause(op, shape, message):

@@ -109,6 +109,8 @@ def check(
     ]
     if isinstance(step, FrozenStep):
         precisions.append(FROZEN_TOLERANCES[step.precision])
+    elif isinstance(step, CompiledStep):
+        precisions.append(FROZEN_TOLERANCES[step.binding.executable.program.precision])
     allowed = max(precisions, default=0) if tolerance is None else tolerance
     for name, wanted in expected.items():
         _compare(name, _numbers(actual[name]), _numbers(wanted), allowed)

@@ -45,14 +45,18 @@ def compile(
         state: An example of the state.
         static: An example of the static input, if the step takes one.
         backend: As for `scan`, and what `"auto"` will mean for the result.
-        precision: `"float32"`, which computes in the dtypes of the step's tensors.
+        precision: `"float32"`, which computes in the dtypes of the step's tensors, or
+            `"bfloat16"`, which rounds the operands of products with weights and of their
+            gradients. Sums, states and results keep their dtypes. It is faster only on a processor
+            with bfloat16 instructions. An eager run, and a torch graph, round nothing.
 
     Raises:
         CompileError: The step cannot be compiled.
     """
-    if precision != "float32":
+    if precision not in ("float32", "bfloat16"):
         raise ValueError(
-            f'precision must be "float32", but is {precision!r}. For inference, freeze the step.'
+            f'precision must be "float32" or "bfloat16", but is {precision!r}. '
+            "For int8, freeze the step."
         )
     if isinstance(step, FrozenStep):
         raise CompileError(f"{step!r} is compiled already. Use it as it is.")
@@ -71,6 +75,7 @@ def compile(
                 raise (
                     answer or Refusal("has a lazy module that it does not call")
                 ).without_frames()
+            answer = answer.in_precision(precision)
             pinned = Pinned(flat, batch, leaves, answer)
         except Refusal as refusal:
             reason = refusal.explain("give it to scan as it is")

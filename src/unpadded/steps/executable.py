@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import os
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -45,7 +45,7 @@ def cpu_backend() -> Any:
 
 _CPU = torch.device("cpu")
 BACKENDS: dict[str, Callable[[Loop], Runner]] = {
-    "native": lambda loop: cpu_backend().NativeLoop(loop),
+    "native": lambda loop: cpu_backend().LanedLoop(loop, compiling),
     "torch": TorchLoop,
     "triton": TritonLoop,
 }
@@ -79,6 +79,16 @@ class Executable:
     _runners: dict[tuple[str, Loop], Runner | Refusal] = field(default_factory=dict)
     _backwards: dict[tuple[bool, ...], Backward] = field(default_factory=dict)
     _searches: dict[int, Any] = field(default_factory=dict)  # by the rows of their largest table
+    _siblings: dict[str, Executable] = field(default_factory=dict)  # by their precision
+
+    def in_precision(self, precision: str) -> Executable:
+        self._siblings.setdefault(self.program.precision, self)
+        if precision not in self._siblings:
+            with compiling():
+                program = Program(self.trace, precision)
+            sibling = replace(self, program=program, _runners={}, _backwards={}, _searches={})
+            self._siblings.setdefault(precision, sibling)
+        return self._siblings[precision]
 
     def backward(self, given: tuple[bool, ...]) -> Backward:
         if given not in self._backwards:
@@ -138,6 +148,9 @@ class Binding(NamedTuple):
     fingerprint: Hashable  # of the step's ops and floats
     needs_real_call: bool  # whether the step's Python has to run too, for what it stores
     stores_results: Refusal | None  # what it would store at each step, but will not
+
+    def in_precision(self, precision: str) -> Binding:
+        return self._replace(executable=self.executable.in_precision(precision))
 
 
 def compile_executable(step: FlatStep, sample: Sample) -> tuple[Executable, list[Tensor], OpStream]:

@@ -35,7 +35,7 @@ class Pinned:
     def __init__(
         self, step: FlatStep, batch: Batch, leaves: Arguments[Any], binding: Binding
     ) -> None:
-        executable = binding.executable
+        executable, self.precision = binding.executable, binding.executable.program.precision
         self._examples = Arguments(*([leaf.detach().clone() for leaf in part] for part in leaves))
         types = Arguments(*([*map(LeafType.of, part)] for part in leaves))
         ys = [y.leaf_type for y in executable.boundary.results[len(leaves.states) :]]
@@ -58,7 +58,7 @@ class Pinned:
         return self._keep(signature, answer) if isinstance(answer, Binding) else answer
 
     def for_inference(self) -> Binding:
-        """With the tensors that the step has now."""
+        """With the tensors that the step has now, and with nothing rounded yet."""
         step, leaves = FlatStep(self.function, self.interface.trees), self._examples
         batch = single_tokens(leaves.xs[0])
         if batch.device.type != "cpu":
@@ -67,11 +67,13 @@ class Pinned:
             answer = self.look_up(step, signature_of(step, batch, leaves), batch, leaves)
         if not isinstance(answer, Binding):
             raise (answer or Refusal("has a lazy module")).without_frames()
-        return answer
+        return answer.in_precision("float32")
 
     def _keep(self, signature: Hashable, binding: Binding) -> Binding:
         # What the copy would store is for nobody to see.
-        quiet = binding._replace(needs_real_call=False, stores_results=None)
+        quiet = binding.in_precision(self.precision)._replace(
+            needs_real_call=False, stores_results=None
+        )
         if not binding.executable.reads_weights:
             self._bindings[signature] = quiet, self._traits(quiet)
         return quiet

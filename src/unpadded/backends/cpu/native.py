@@ -69,7 +69,7 @@ class NativeLoop:
             self._library = Library(emit_kernel(plan, host()), ["run"], imports)
         return self._library.addresses["run"]
 
-    def saved_bytes(self, tokens: int, sequences: int = 0) -> int:
+    def saved_bytes(self, tokens: int, sequences: int) -> int:
         """The size of the tensor that a call saves."""
         checkpoints = (tokens // SEGMENT_ROWS + sequences) * self._checkpoint_bytes
         return tokens * self._token_bytes + checkpoints + SLACK + _ORDER_BYTES

@@ -140,28 +140,15 @@ def _embedding_backward(
     return grad.new_zeros(rows, grad.shape[1]).index_add(0, index, grad)
 
 
-def _origins(shape: Sequence[int], dim: int, index: Tensor) -> Tensor:
-    """Where each place's value is in `cat([old, new], dim)`, once `new` is written at `index`.
-
-    The last write to a place wins.
-    """
-    n, column = shape[dim], (-1, *[1] * (~dim % index.dim()))
-    old = torch.arange(n, device=index.device).view(column).expand(shape)
-    new = torch.arange(n, n + index.shape[dim], device=index.device).view(column).expand_as(index)
-    return old.scatter_reduce(dim, index, new, "amax")
-
-
 @decomposes("scatter")
-def _scatter(x: Tensor, dim: int, index: Tensor, source: Any, reduce: str | None = None) -> Tensor:
+def _scatter(x: Tensor, dim: int, index: Tensor, source: Any, reduce: str | None = None) -> Any:
+    if isinstance(source, Tensor) and not reduce:
+        return NotImplemented
     if not isinstance(source, Tensor):
         source = x.new_full(index.shape, source)
     if reduce:
         return x.scatter_reduce(dim, index, source, "sum" if reduce == "add" else "prod")
-    x = x.clone()
-    reach = tuple(slice(None if d == dim % x.dim() else n) for d, n in enumerate(index.shape))
-    both = torch.cat([x[reach], source[tuple(map(slice, index.shape))]], dim)
-    x[reach] = both.gather(dim, _origins(x[reach].shape, dim, index))
-    return x
+    return x.scatter(dim, index, source)
 
 
 @decomposes("scatter_reduce")
@@ -235,8 +222,5 @@ def _index_put(x: Tensor, indices: Indices, values: Tensor, add: bool = False, *
     values = values.reshape(values.shape[max(values.dim() - len(selection.shape), 0) :])
     values = values.expand(selection.shape).reshape(selection.flat_shape)
     values = values.movedim(selection.position, 0)
-    if add:
-        rows = rows.index_add(0, index, values)
-    else:
-        rows = torch.cat([rows, values]).index_select(0, _origins([len(rows)], 0, index))
+    rows = rows.index_add(0, index, values) if add else rows.index_copy(0, index, values)
     return rows.reshape(selection.moved.shape).movedim(selection.front, selection.axes)

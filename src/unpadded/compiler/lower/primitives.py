@@ -99,6 +99,23 @@ def _index_add(
     return _combine("sum", read(x), _swap_leading(rows, n, outer, inner))
 
 
+@primitive("index_copy")
+def _index_copy(
+    read: Read, result: Tensor, x: Tensor, dim: int, index: Tensor, source: Tensor
+) -> Node:
+    outer, n, inner = _around(x, dim)
+    old, new = read(x.movedim(dim, 0)), read(source.movedim(dim, 0))
+    return _swap_leading(build.overwrite(old, new, read(index), outer * inner), n, outer, inner)
+
+
+@primitive("scatter")
+def _scatter(
+    read: Read, result: Tensor, x: Tensor, dim: int, index: Tensor, source: Tensor
+) -> Node:
+    values = read(source[tuple(map(slice, index.shape))])
+    return build.overwrite(read(x), values, _flat_index(read, x, dim, index), 1)
+
+
 @primitive("gather")
 def _gather(read: Read, result: Tensor, x: Tensor, dim: int, index: Tensor, **options: Any) -> Node:
     return build.gather(read(x), _flat_index(read, x, dim, index), 1)

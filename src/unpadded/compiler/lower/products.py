@@ -65,40 +65,39 @@ def per_axis(option: Sizes, axes: int) -> list[int]:
 
 
 class _Windows:
-    """The windows of a convolution over `[rows, channels, *space]`, as matrices."""
+    """The windows of a convolution over `[rows, channels, *space]`, as matrices.
+
+    The channels go last, so that a window is copied, and added back, in whole vectors.
+    """
 
     def __init__(self, shape: Sizes, weight: Tensor, options: Sequence[Any]) -> None:
         axes = len(shape) - 2
         self.stride, self.padding, self.dilation = (per_axis(o, axes) for o in options[:3])
         self.shape, self.kernel, self.groups = shape, weight.shape[2:], options[5]
-        self.matrices = weight.reshape(self.groups, len(weight) // self.groups, -1)
+        self.matrices = weight.movedim(1, -1).reshape(self.groups, len(weight) // self.groups, -1)
 
     def _unfold(self, padded: Tensor) -> Tensor:
         for axis, (k, s, d) in enumerate(zip(self.kernel, self.stride, self.dilation, strict=True)):
-            padded = padded.unfold(2 + axis, (k - 1) * d + 1, s)[..., ::d]
-        return padded  # [rows, channels, *positions, *kernel]
+            padded = padded.unfold(1 + axis, (k - 1) * d + 1, s)[..., ::d]
+        return padded.movedim(1 + len(self.kernel), -1)  # [rows, *positions, *kernel, channels]
 
     def _pad(self, x: Tensor, sign: int) -> Tensor:
-        return F.pad(x, [sign * p for p in reversed(self.padding) for _ in range(2)])
+        return F.pad(x, [0, 0, *(sign * p for p in reversed(self.padding) for _ in range(2))])
 
     def gather(self, x: Tensor) -> Tensor:
-        """`[groups, rows * positions, channels * kernel]`."""
-        windows = torch.unflatten(self._unfold(self._pad(x, 1)), 1, (self.groups, -1))
-        windows = windows.movedim(2, 2 + len(self.kernel)).transpose(0, 1)
+        """`[groups, rows * positions, kernel * channels]`."""
+        windows = self._unfold(self._pad(x.movedim(1, -1), 1))
+        windows = torch.unflatten(windows, -1, (self.groups, -1)).movedim(-2, 0)
         return windows.reshape(self.groups, -1, self.matrices.shape[2])
 
     def scatter(self, windows: Tensor) -> Tensor:
         """The transpose of `gather`: adds each window to the place that it was taken from."""
         space = [n + 2 * p for n, p in zip(self.shape[2:], self.padding, strict=True)]
         places = torch.arange(math.prod(space), device=windows.device)
-        index = self._unfold(places.view(1, 1, *space)).flatten()
-        rows, channels = self.shape[:2]
-        windows = windows.reshape(
-            self.groups, rows, -1, channels // self.groups, self.kernel.numel()
-        )
-        windows = windows.permute(1, 0, 3, 2, 4).reshape(rows, channels, -1)
-        padded = windows.new_zeros(rows, channels, len(places)).index_add(2, index, windows)
-        return self._pad(padded.unflatten(2, space), -1)
+        index, (rows, channels) = self._unfold(places.view(1, *space, 1)).flatten(), self.shape[:2]
+        windows = windows.reshape(self.groups, rows, len(index), -1).movedim(0, 2).flatten(2)
+        padded = windows.new_zeros(rows, len(places), channels).index_add(1, index, windows)
+        return self._pad(padded.unflatten(1, space), -1).movedim(-1, 1)
 
     def convolve(self, x: Tensor) -> Tensor:
         """`[rows, channels, positions]`."""
@@ -146,4 +145,5 @@ def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, _: Any, *opti
     windows = _Windows(source.shape, weight, options)
     to_x = windows.convolve(grad) if is_transposed else windows.convolve_transposed(grad)
     to_weight = windows.by_position(result).mT.bmm(windows.gather(source))
+    to_weight = to_weight.reshape(len(weight), *windows.kernel, -1).movedim(-1, 1)
     return to_x, to_weight, grad.flatten(2).sum((0, 2))

@@ -37,7 +37,7 @@ forget = _by_key.pop
 
 def key_for(routine: Routine) -> str:
     """Inductor keeps graphs on disk by their text, so the key tells all that their shapes need."""
-    program, saved = routine.program, [*map(routine.saved_bytes, (0, 1))]
+    program, saved = routine.program, [*map(routine.saved_bytes, (0, 1, 0), (0, 0, 1))]
     shapes = program.features, program.differentiable, saved
     key = f"scan {next(_numbers)} {hashlib.sha256(repr(shapes).encode()).hexdigest()[:16]}"
     _by_key[key] = routine
@@ -76,10 +76,10 @@ def _forward(program: str, offsets: Tensors, inputs: Tensors, reverse: bool, _: 
 
 
 def _fake_forward(program: str, offsets: Tensors, inputs: Tensors, *_: Any) -> Tensors:
-    routine, tokens = _routine(program), inputs[0].shape[0]
-    loop, shapes = routine.program.forward, routine.shapes(offsets[0].shape[0] - 1, tokens)
+    routine, tokens, sequences = _routine(program), inputs[0].shape[0], offsets[0].shape[0] - 1
+    loop, shapes = routine.program.forward, routine.shapes(sequences, tokens)
     pairs = zip([*loop.states, *loop.emitted], shapes, strict=False)
-    saved = offsets[0].new_empty(routine.saved_bytes(tokens), dtype=torch.uint8)
+    saved = offsets[0].new_empty(routine.saved_bytes(tokens, sequences), dtype=torch.uint8)
     return [*(inputs[0].new_empty(shape, dtype=node.dtype) for node, shape in pairs), saved]
 
 

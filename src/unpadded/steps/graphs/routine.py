@@ -46,8 +46,10 @@ class Routine:
         self._runners: dict[tuple[Loop, bool], Any] = {}
         self._backwards: dict[tuple[bool, ...], Backward] = {}
 
-    def saved_bytes(self, tokens: int) -> Any:
-        return self._runner(self._forward, True, ()).saved_bytes(tokens) if self._saves else 0
+    def saved_bytes(self, tokens: int, sequences: int) -> Any:
+        if not self._saves:
+            return 0
+        return self._runner(self._forward, True, ()).saved_bytes(tokens, sequences)
 
     def shapes(self, sequences: int, tokens: int) -> list[tuple[int, ...]]:
         states = len(self.program.forward.states)
@@ -74,9 +76,14 @@ class Routine:
         results, saved = self._run_forward(self._forward, batch, [*inputs, *self._weights])
         if self.program.has_error_flag and results.pop().any():
             raise failed_check(self.program.name, self.program.checks)
-        if self._saves and saved:
+        # Its size must follow from the shapes, which do not tell how many sequences are empty.
+        nbytes = self.saved_bytes(batch.tokens, batch.sequences)
+        if self._saves and saved and len(saved[0]) == nbytes:
             return results, saved[0]
-        return results, torch.zeros(self.saved_bytes(0), dtype=torch.uint8, device="cpu")
+        whole = torch.zeros(nbytes, dtype=torch.uint8, device="cpu")
+        if self._saves and saved:
+            whole[: len(saved[0])] = saved[0]
+        return results, whole
 
     def backward(
         self, backward: Backward, batch: Batch, inputs: Tensors, saved: Tensor, grads: Sequence[Any]
@@ -115,6 +122,8 @@ class Routine:
         if is_native and self.program.digest:
             inputs = [t for n, t in zip(loop.inputs, inputs, strict=True) if n.rate > Rate.WEIGHT]
             inputs += runner.weights
+        if self._saves:
+            saved = [whole[: self.saved_bytes(batch.tokens, batch.sequences)] for whole in saved]
         results, stored = runner(batch, inputs, shapes, saved)
         # An operator's results are contiguous, and share no memory.
         return [(t if is_native else t.clone()).contiguous() for t in results], stored

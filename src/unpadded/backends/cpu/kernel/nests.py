@@ -317,7 +317,7 @@ class _Nest:
         ]
 
     def _scatter(self, statement: Statement, value: Value, index: Value | int) -> None:
-        inner, lanes = statement.node.scatter.inner, value.type.lanes
+        inner, lanes = statement.write.layout.bounds[1] + 1, value.type.lanes
         rows = self._indexed(statement, statement.write, inner, index, lanes)
         for at, address in enumerate(rows):  # one by one, since two lanes may have the same index
             self._store(statement, address, 1, value if len(rows) == 1 else value.lane(at))

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Literal, NamedTuple
 
 from unpadded.backends.cpu.plan.in_place import OVERWRITE, is_update
-from unpadded.compiler.ir import Layout, Node, ancestors, build
+from unpadded.compiler.ir import Layout, Node, ancestors, build, users
 from unpadded.compiler.ir.layout import common_shape
 from unpadded.compiler.stage import Loop, Phase
 
@@ -93,8 +93,19 @@ def statements(
         node: KernelPhase["REPLAY" if phase is Phase.LOOP and node in replays else phase.name]
         for node, phase in phases.items()
     }
+    # A pool of scatters has each position write straight into it, and not a row of its own.
+    pooled = {
+        node
+        for node, readers in users(loop.nodes).items()
+        if node.kind == "scatter"
+        and [r.kind == "pool" and r.op for r in readers] == [node.scatter.op]
+    }.difference(loop.emitted)
     for node, phase in when.items():
-        yield from _statements_of(node, phase)
+        if node.args[0] in pooled:
+            (scatter,) = _statements_of(node.args[0], phase)
+            yield replace(scatter, node=node, write=scatter.write._replace(array=node))
+        elif node not in pooled:
+            yield from _statements_of(node, phase)
     for at, node in enumerate(loop.emitted):
         phase = when.get(node.base, KernelPhase.LOOP)
         if node.base.size <= most_emitted_late and phase.is_stepped:

@@ -1,0 +1,99 @@
+"""Buffers of which a step changes a few slots."""
+
+import pytest
+import torch
+
+import unpadded as up
+from reference import assert_matches_reference, first_tokens, ragged, randn
+from unpadded.backends.cpu.plan import KernelPlan
+
+SLOTS, WIDTH = 50, 3
+
+
+def read(line, at):
+    return line.gather(1, (at % SLOTS)[..., None].expand(-1, -1, WIDTH))
+
+
+def written(line, at, y):
+    return line.scatter(1, (at % SLOTS)[..., None].expand_as(y), y)
+
+
+def echo(x, line, at):
+    y = x + 0.7 * read(line, at).tanh()
+    return y, written(line, at, y)
+
+
+def taps_after_the_write(x, line, at):
+    line = written(line, at, x)
+    return read(line, at) + read(line, at - 1) * read(line, at - 3), line
+
+
+def indexed(x, line, at):
+    rows, line = torch.arange(len(x)), line.clone()
+    y = x[:, 0] * line[rows, (at[:, 0] - 2) % SLOTS].sin()
+    line[rows, at[:, 0] % SLOTS] = y
+    return y, line
+
+
+def two_writes_and_a_sum(x, line, at):
+    line = written(line, at, x * read(line, at - 1))
+    line = written(line, 2 * at, read(line, at).cos())
+    return read(line, at), line.scatter_add(1, (at % 3)[..., None].expand_as(x), x)
+
+
+def old_value_read_late(x, line, at):
+    new = written(line, at, x)
+    return read(line, (read(new, at)[..., 0] > 0) + at), new
+
+
+def read_whole(x, line, at):
+    return (line * x).sum(1), written(line, at, x)
+
+
+IN_PLACE = [echo, taps_after_the_write, indexed, two_writes_and_a_sum]
+
+
+def as_step(update):
+    def step(x, state):
+        y, line = update(x, *state)
+        return y, (line, state[1] + 1)
+
+    return step
+
+
+def arguments():
+    return ragged(1, WIDTH, lengths=[9, 0, 70, 3]), (
+        randn(4, SLOTS, WIDTH),
+        torch.arange(4)[:, None],
+    )
+
+
+@pytest.mark.parametrize("update", [*IN_PLACE, old_value_read_late, read_whole])
+def test_values_and_gradients_match(update):
+    assert_matches_reference(as_step(update), *arguments(), backend="native")
+
+
+@pytest.mark.parametrize("update", IN_PLACE)
+def test_no_statement_visits_the_whole_buffer(update):
+    xs, init = arguments()
+    program = up.compile(as_step(update), first_tokens(xs, init), init).binding.executable.program
+    for loop in (program.forward, program.backward((True, False, True)).loop):
+        assert max(s.write.layout.size for s in KernelPlan(loop).statements) < SLOTS
+
+
+def test_the_last_of_two_writes_to_one_slot_wins():
+    def step(x, line):
+        return None, line.scatter(1, x.long() * 0 + 1, x)
+
+    _, line = up.scan(step, torch.tensor([[[5.0, 6.0]]]), torch.zeros(1, 9), backend="native")
+    assert line.tolist() == [[0, 6, 0, 0, 0, 0, 0, 0, 0]]
+
+
+def test_a_slot_out_of_range_is_an_error_and_spares_the_initial_state():
+    def step(at, line):
+        return None, line.scatter(1, at, 1.0)
+
+    init = torch.zeros(1, 9)
+    with pytest.raises(IndexError, match="index 9"):
+        up.scan(step, torch.tensor([[[0], [9]]]), init, backend="native")
+    assert not init.any()
