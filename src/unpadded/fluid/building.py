@@ -12,6 +12,7 @@ from unpadded.fluid import unique_name
 from unpadded.fluid.errors import user_line
 from unpadded.fluid.framework import Block, default_main_program, default_startup_program
 from unpadded.fluid.inference import infer
+from unpadded.fluid.op_types import BY_KERNEL
 from unpadded.fluid.operators import Kernel, LoDRule, Operator, Role
 from unpadded.fluid.variable import Spec, Variable, check_variable
 
@@ -30,7 +31,7 @@ class Layer:
         inputs: Sequence[Variable | None],
         attrs: Mapping[str, Any] | None = None,
         *,
-        lod: LoDRule = "keep",
+        lod: LoDRule | None = None,
         specs: Sequence[Spec] | None = None,
         into: Sequence[Variable] | None = None,
         body: tuple[Operator, ...] | None = None,
@@ -42,13 +43,15 @@ class Layer:
         """
         found = [None if given is None else self.variable(given) for given in inputs]
         names = tuple(None if variable is None else variable.name for variable in found)
-        operator = Operator(
-            self.type, kernel, names, (), attrs or {}, self.origin, lod, self.role, body
-        )
+        attrs = attrs or {}
+        if lod is None:
+            rank = len(found[0].shape) if found and found[0] else 0
+            lod = BY_KERNEL[kernel].lod_rule(attrs, rank) if kernel in BY_KERNEL else "keep"
+        operator = Operator(self.type, kernel, names, (), attrs, self.origin, lod, self.role, body)
         if into is None:
-            if specs is None:
-                specs = infer(operator, [None if v is None else v.spec for v in found])
-            into = [self.new_variable(spec) for spec in specs]
+            into = [
+                self.new_variable(s) for s in (infer(operator, found) if specs is None else specs)
+            ]
         self.block.append(operator._replace(outputs=tuple(output.name for output in into)))
         return list(into)
 
@@ -69,16 +72,15 @@ class Layer:
 
 
 def apply(
-    type: str,
     kernel: Kernel,
     *inputs: Variable | None,
     name: str | None = None,
-    lod: LoDRule = "keep",
     spec: Spec | None = None,
     **attrs: Any,
 ) -> Variable:
-    """A layer with one result and no parameters."""
-    return Layer(type, name).emit(kernel, inputs, attrs, lod=lod, specs=spec and [spec])[0]
+    """A layer that is one operator of the table, and its first result."""
+    layer = Layer(BY_KERNEL[kernel].name, name)
+    return layer.emit(kernel, inputs, attrs, specs=spec and [spec])[0]
 
 
 def initialize(variable: Variable, initializer: Kernel) -> None:

@@ -9,8 +9,10 @@ import torch
 
 DType: TypeAlias = str | type | np.dtype[Any] | torch.dtype
 
-_NAMES = ["bool", "float16", "float32", "float64", "int8", "int16", "int32", "int64", "uint8"]
-_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in _NAMES}
+# With the numbers that Paddle's files give them.
+CODES = {"bool": 0, "float16": 4, "float32": 5, "float64": 6}
+CODES |= {"int8": 21, "int16": 1, "int32": 2, "int64": 3, "uint8": 20}
+_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in CODES}
 
 
 def as_dtype(given: DType) -> torch.dtype:

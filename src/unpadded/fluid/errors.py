@@ -16,6 +16,10 @@ class EnforceNotMet(ValueError):
     """
 
 
+class EOFException(Exception):
+    """A run found that a started loader has no more batches."""
+
+
 def user_line() -> str:
     """The innermost running line outside this package: `model.py:12`, then its source."""
     frame = sys._getframe(1)
@@ -38,10 +42,18 @@ def refuse(owner: str, **is_given: object) -> None:
             )
 
 
+OUT_OF_SCOPE = (
+    "Dygraph and Paddle 2 are out of scope: unpadded.fluid runs the static programs of Paddle 1.x."
+)
+_DYGRAPH = {"dygraph", "Layer", "enable_dygraph", "save_dygraph", "load_dygraph", "no_grad"}
+
+
 def unsupported_names(module: str) -> Callable[[str], NoReturn]:
     """A module's `__getattr__`."""
 
     def missing(name: str) -> NoReturn:
+        if name in _DYGRAPH:
+            raise AttributeError(f"{module}.{name} is not supported. {OUT_OF_SCOPE}")
         raise AttributeError(
             f"{module}.{name} is not supported. docs/fluid.md lists the names that are; "
             "fluid.to_module turns a program into a torch module, to which anything can be added."

@@ -13,21 +13,23 @@ import torch
 from torch import Tensor
 
 from unpadded.errors import FallbackWarning
+from unpadded.fluid.compiler import CompiledProgram, plain_program
 from unpadded.fluid.errors import refuse, unsupported_names
 from unpadded.fluid.explaining import collecting_reports
-from unpadded.fluid.framework import Program, default_main_program
+from unpadded.fluid.fetching import to_numpy
+from unpadded.fluid.framework import Program
 from unpadded.fluid.lod_tensor import LoDTensor, from_numpy
 from unpadded.fluid.operators import run_operators
 from unpadded.fluid.places import CPUPlace, Place, device_of
 from unpadded.fluid.plan import ExecutionPlan, make_plan
 from unpadded.fluid.scope import Scope, global_scope, scope_guard
-from unpadded.fluid.values import Value, describe, rows_of, with_rows
+from unpadded.fluid.values import TensorArray, Value, describe, rows_of, with_rows
 from unpadded.fluid.variable import Variable, name_of_variable
 from unpadded.ragged import Ragged
 
 __all__ = ["Executor", "global_scope", "scope_guard"]
 
-Feed = Mapping[str, Any]
+Feed = Mapping[str, Any] | Sequence[Mapping[str, Any]]  # or one for each of Paddle's places
 
 
 class Executor:
@@ -47,7 +49,7 @@ class Executor:
 
     def run(
         self,
-        program: Program | None = None,
+        program: Program | CompiledProgram | None = None,
         feed: Feed | None = None,
         fetch_list: Sequence[Variable | str] | Variable | str | None = None,
         feed_var_name: str = "feed",
@@ -64,10 +66,13 @@ class Executor:
         are arrays, or without `return_numpy`, `LoDTensor`s.
         """
         refuse("Executor.run", use_prune=use_prune, return_merged=not return_merged)
-        program, scope = _checked(program), scope or global_scope()
+        program, scope = plain_program(program), scope or global_scope()
         wanted = [fetch_list] if isinstance(fetch_list, (Variable, str)) else fetch_list or ()
         fetched = tuple(map(name_of_variable, wanted))
         values = self._read_feed(program, feed or {})
+        for loader in program.readers:
+            if not any(variable.name in values for variable in loader.feed_list):
+                values |= self._read_feed(program, loader.next_feed())
         key = (tuple(values), fetched)
         if key not in program.plans:
             program.plans[key] = make_plan(program, program.global_block().ops, *key)
@@ -82,12 +87,9 @@ class Executor:
             value = values[name]
             if name not in plan.reads:
                 value = _unshared(value, given)
-                given.append(value)
+            given.append(value)
             (scope.find_var(name) or scope.var(name)).tensor.hold(value.detach())
-        results = [_unshared(values[name], given) for name in fetched]
-        if return_numpy:
-            return [_to_numpy(name, value) for name, value in zip(fetched, results, strict=True)]
-        return [LoDTensor(value) for value in results]
+        return [_fetched(name, values[name], given, return_numpy) for name in fetched]
 
     def explain(
         self, program: Program | None = None, feed: Feed | None = None, scope: Scope | None = None
@@ -96,7 +98,7 @@ class Executor:
 
         `exe.explain(feed=batch)["dynamic_rnn_0"].backend` is where the first block runs.
         """
-        program = _checked(program)
+        program = plain_program(program)
         values = self._read_feed(program, feed or {})
         operators = [op for op in program.global_block().ops if op.role != "optimize"]
         wanted = [
@@ -122,6 +124,8 @@ class Executor:
         """Paddle's way to let go of parameter servers. There are none to let go of here."""
 
     def _read_feed(self, program: Program, feed: Feed) -> dict[str, Value]:
+        if isinstance(feed, (list, tuple)) and all(isinstance(part, Mapping) for part in feed):
+            return _joined([self._read_feed(program, part) for part in feed])
         if not isinstance(feed, Mapping):
             raise TypeError(f"feed must be a dict of names to values, not {type(feed).__name__}.")
         block, values = program.global_block(), {}
@@ -158,6 +162,9 @@ class Executor:
 
 def _checked_feed(variable: Variable, value: Value) -> Value:
     rows = rows_of(value)
+    if variable.checks_feed and rows.shape[len(variable.shape) :] == (1,):
+        rows = rows.squeeze(-1)  # the axis that create_lod_tensor adds to a list of ids
+        value = with_rows(value, rows)
     if variable.checks_feed and not (
         rows.dtype == variable.dtype and variable.spec.admits(rows.shape)
     ):
@@ -168,10 +175,15 @@ def _checked_feed(variable: Variable, value: Value) -> Value:
     return value
 
 
-def _checked(program: Program | None) -> Program:
-    if not isinstance(program, Program | None):
-        raise TypeError(f"An Executor runs a Program, not {type(program).__name__}.")
-    return program or default_main_program()
+def _joined(feeds: Sequence[dict[str, Any]]) -> dict[str, Value]:
+    if len(feeds) == 1:
+        return feeds[0]
+    try:
+        return {name: torch.cat([feed[name] for feed in feeds]) for name in feeds[0]}
+    except (KeyError, RuntimeError) as error:
+        raise ValueError(
+            f"The feeds of {len(feeds)} places run as one batch, but cannot be joined: {error}"
+        ) from None
 
 
 def _as_value(given: Any) -> Value:
@@ -192,13 +204,11 @@ def _unshared(value: Value, others: Sequence[Value]) -> Value:
     return with_rows(value, rows)
 
 
-def _to_numpy(name: str, value: Value) -> Any:
-    if isinstance(value, Ragged):
-        raise RuntimeError(
-            f"{name} has a LoD, which an array cannot hold. Pass return_numpy=False, and call "
-            "np.array on the LoDTensor that comes back."
-        )
-    return value.numpy(force=True)
+def _fetched(name: str, value: Value | TensorArray, held: Sequence[Value], as_array: bool) -> Any:
+    if isinstance(value, TensorArray):
+        return [_fetched(name, item, held, as_array) for item in value.tolist()]
+    value = _unshared(value, held)
+    return to_numpy(name, value) if as_array else LoDTensor(value)
 
 
 __getattr__ = unsupported_names(__name__)

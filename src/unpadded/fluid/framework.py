@@ -15,10 +15,13 @@ _Variable = TypeVar("_Variable", bound=Variable)
 
 
 class Block:
-    """A list of operators and their variables: a whole program's, or one recurrent step's."""
+    """A list of operators and their variables: a whole program's, a recurrent step's or a loop's."""
 
-    def __init__(self, program: Program, parent: Block | None = None) -> None:
+    def __init__(
+        self, program: Program, parent: Block | None = None, is_step: bool = False
+    ) -> None:
         self.program, self.parent = program, parent
+        self.is_step: bool = is_step or bool(parent and parent.is_step)  # or within a step
         self.vars: dict[str, Variable] = {}
         self.ops: list[Operator] = []
 
@@ -45,13 +48,25 @@ class Block:
             return self.parent.var(name)
         if any(name in block.vars for block in self.program.blocks):
             raise ValueError(
-                f"{name} belongs to a recurrent block, and has no value outside it. Pass it to "
-                "rnn.output, and use the result of rnn()."
+                f"{name} belongs to an inner block, and has no value outside it. Pass it to "
+                "rnn.output and use the result of rnn(), or in a While, assign it to a variable."
             )
         raise ValueError(f"This program has no variable named {name}. Is it from another program?")
 
     def all_parameters(self) -> list[Parameter]:
         return [variable for variable in self.vars.values() if isinstance(variable, Parameter)]
+
+    iter_parameters = all_parameters
+
+    def outer_reads(self, *results: str) -> tuple[str, ...]:
+        """What the operators, and the block's `results`, take from the blocks around it."""
+        return self._outer([*(name for op in self.ops for name in op.inputs), *results])
+
+    def outer_writes(self) -> tuple[str, ...]:
+        return self._outer([name for op in self.ops for name in op.outputs])
+
+    def _outer(self, names: list[str | None]) -> tuple[str, ...]:
+        return tuple(name for name in dict.fromkeys(names) if name and name not in self.vars)
 
 
 class Program:
@@ -66,12 +81,21 @@ class Program:
         self.blocks = [Block(self)]
         self.open_block = self.blocks[0]
         self.random_seed = 0
+        self.readers: list[Any] = []  # the loaders that feed its runs by themselves
 
     def global_block(self) -> Block:
         return self.blocks[0]
 
     def current_block(self) -> Block:
         return self.open_block
+
+    def block(self, index: int) -> Block:
+        return self.blocks[index]
+
+    def new_block(self, is_step: bool = False) -> Block:
+        """A block inside the current one."""
+        self.blocks.append(Block(self, self.open_block, is_step))
+        return self.blocks[-1]
 
     def all_parameters(self) -> list[Parameter]:
         return self.global_block().all_parameters()
@@ -94,17 +118,20 @@ class Program:
         With `for_test` it has no gradients and no optimizer, and its dropout is off.
         """
         clone = Program()
-        clone.random_seed = self.random_seed
+        clone.random_seed, clone.readers = self.random_seed, list(self.readers)
         twins = {self.global_block(): clone.global_block()}
         for block in self.blocks:
             if block.parent:
-                twins[block] = Block(clone, twins[block.parent])
+                twins[block] = Block(clone, twins[block.parent], block.is_step)
                 clone.blocks.append(twins[block])
             twins[block].ops = list(for_inference(block.ops) if for_test else block.ops)
             for variable in block.vars.values():
                 if not (for_test and variable.role != "forward"):
                     twins[block].add(copy.copy(variable)).block = twins[block]
         return clone
+
+    def to_string(self, throw_on_error: bool = False, with_details: bool = False) -> str:
+        return str(self)
 
     def __str__(self) -> str:
         return "\n".join(_listing(self.global_block().ops, ""))
@@ -140,6 +167,16 @@ def program_guard(main_program: Program, startup_program: Program | None = None)
         yield
     finally:
         _defaults.pop()
+
+
+@contextmanager
+def name_scope(prefix: str | None = None) -> Iterator[None]:
+    """In Paddle it labels operators for a drawing of the program. It changes no name."""
+    yield
+
+
+def in_dygraph_mode() -> bool:
+    return False
 
 
 __getattr__ = unsupported_names(__name__)

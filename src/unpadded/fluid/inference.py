@@ -13,7 +13,7 @@ import torch
 
 from unpadded.fluid.operators import KERNEL_ERRORS, Operator
 from unpadded.fluid.values import Value, levels_of, nest, rows_of
-from unpadded.fluid.variable import Spec
+from unpadded.fluid.variable import Spec, Variable
 
 _MOST_ROWS = 4096
 
@@ -25,21 +25,29 @@ class _Sizes(NamedTuple):
     other_axes: int
 
 
-def infer(operator: Operator, inputs: Sequence[Spec | None]) -> list[Spec]:
+def infer(operator: Operator, inputs: Sequence[Variable | None]) -> list[Spec]:
+    declared = [variable and variable.spec for variable in inputs]
     errors = []
-    for sizes in _attempts([spec for spec in inputs if spec]):
-        try:
-            # A layer may draw random numbers, and building it must not move the generator.
-            with torch.no_grad(), torch.random.fork_rng(devices=[]):
-                small, large = (
-                    operator.compute([spec and _sample(spec, size) for spec in inputs])
-                    for size in sizes
-                )
-        except KERNEL_ERRORS as error:
-            errors.append(error)
-        else:
-            return [_common(a, b) for a, b in zip(small, large, strict=True)]
-    raise operator.failure(errors[0], [spec and str(spec) for spec in inputs]) from None
+    for specs in dict.fromkeys([(*declared,), (*(v and _as_ids(v) for v in inputs),)]):
+        for sizes in _attempts([spec for spec in specs if spec]):
+            try:
+                # A layer may draw random numbers, and building it must not move the generator.
+                with torch.no_grad(), torch.random.fork_rng(devices=[]):
+                    small, large = (
+                        operator.compute([spec and _sample(spec, size) for spec in specs])
+                        for size in sizes
+                    )
+            except KERNEL_ERRORS as error:
+                errors.append(error)
+            else:
+                return [_common(a, b) for a, b in zip(small, large, strict=True)]
+    raise operator.failure(errors[0], [spec and str(spec) for spec in declared]) from None
+
+
+def _as_ids(variable: Variable) -> Spec:
+    """`layers.data` checks no feed, so labels that are declared as floats may be fed as int64."""
+    is_loose = variable.is_data and not variable.checks_feed
+    return variable.spec._replace(dtype=torch.int64) if is_loose else variable.spec
 
 
 def _attempts(inputs: Sequence[Spec]) -> Iterator[tuple[_Sizes, _Sizes]]:

@@ -17,7 +17,7 @@ Kernel: TypeAlias = Callable[..., Any]
 LoDRule: TypeAlias = Literal["keep", "drop", "read"]
 Role: TypeAlias = Literal["forward", "backward", "optimize"]
 
-KERNEL_ERRORS = (ValueError, RuntimeError, IndexError, TypeError)
+KERNEL_ERRORS = (ValueError, RuntimeError, IndexError, TypeError, ArithmeticError, AttributeError)
 
 
 class Operator(NamedTuple):
@@ -69,7 +69,7 @@ def run_operators(
         except KERNEL_ERRORS as error:
             found = [value if value is None else describe(value) for value in inputs]
             raise operator.failure(error, found) from error
-        if not inputs:
+        if not any(operator.inputs):
             results = [result.to(device) for result in results]
         values.update(zip(operator.outputs, results, strict=True))
 

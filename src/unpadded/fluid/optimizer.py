@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from unpadded.fluid import unique_name
+from unpadded.fluid.averaging import ModelAverage as ModelAverage
 from unpadded.fluid.backward import Names, append_backward
 from unpadded.fluid.building import Layer, persistable
 from unpadded.fluid.clip import GradientClipBase, GradientClipByGlobalNorm
@@ -75,7 +76,9 @@ class Optimizer(ABC):
         for parameter, gradient in self._clipped(pairs):
             layer = Layer(type(self).__name__.lower(), role="optimize")
             if decay := parameter.regularizer or self.regularization:
-                (gradient,) = layer.emit(decay, [gradient, parameter], specs=[gradient.spec])
+                (gradient,) = layer.emit(
+                    decay, [gradient, parameter], lod="keep", specs=[gradient.spec]
+                )
             state = [parameter, *self._state(parameter)]
             attrs = {"scale": parameter.optimize_attr["learning_rate"]}
             layer.emit(self._step, [gradient, rate, *state], attrs, lod="drop", into=state)
@@ -231,6 +234,77 @@ class Adam(Optimizer):
         power2.mul_(self._beta2)
 
 
+class DecayedAdagrad(Optimizer):
+    def __init__(
+        self,
+        learning_rate: float | Variable,
+        decay: float = 0.95,
+        epsilon: float = 1e-6,
+        **common: Any,
+    ) -> None:
+        super().__init__(learning_rate, **common)
+        self._decay, self._epsilon = decay, epsilon
+
+    def _state(self, parameter: Variable) -> list[Variable]:
+        return [self._accumulator(parameter, "moment")]
+
+    def _update(self, parameter: Tensor, gradient: Tensor, rate: Tensor, *state: Tensor) -> None:
+        square = state[0].lerp_(gradient.square(), 1 - self._decay)
+        parameter.sub_(rate * gradient / (square.sqrt() + self._epsilon))
+
+
+class Adadelta(Optimizer):
+    """Like Paddle's, it ignores the learning rate."""
+
+    def __init__(
+        self,
+        learning_rate: float | Variable,
+        epsilon: float = 1e-6,
+        rho: float = 0.95,
+        **common: Any,
+    ) -> None:
+        super().__init__(learning_rate, **common)
+        self._epsilon, self._rho = epsilon, rho
+
+    def _state(self, parameter: Variable) -> list[Variable]:
+        return [self._accumulator(parameter, f"_avg_squared_{of}") for of in ("grad", "update")]
+
+    def _update(self, parameter: Tensor, gradient: Tensor, rate: Tensor, *state: Tensor) -> None:
+        gradients, updates = state
+        gradients.lerp_(gradient.square(), 1 - self._rho)
+        update = gradient * ((updates + self._epsilon) / (gradients + self._epsilon)).sqrt()
+        updates.lerp_(update.square(), 1 - self._rho)
+        parameter.sub_(update)
+
+
+class RMSProp(Optimizer):
+    """Unlike torch's, it adds `epsilon` under the root, and its momentum holds the rate."""
+
+    def __init__(
+        self,
+        learning_rate: float | Variable,
+        rho: float = 0.95,
+        epsilon: float = 1e-6,
+        momentum: float = 0.0,
+        centered: bool = False,
+        **common: Any,
+    ) -> None:
+        super().__init__(learning_rate, **common)
+        self._rho, self._epsilon, self._momentum, self._centered = rho, epsilon, momentum, centered
+
+    def _state(self, parameter: Variable) -> list[Variable]:
+        return [self._accumulator(parameter, k) for k in ("momentum", "mean_square", "mean_grad")]
+
+    def _update(self, parameter: Tensor, gradient: Tensor, rate: Tensor, *state: Tensor) -> None:
+        velocity, square, mean = state
+        spread = square.lerp_(gradient.square(), 1 - self._rho)
+        if self._centered:
+            spread = spread - mean.lerp_(gradient, 1 - self._rho).square()
+        velocity.mul_(self._momentum).addcdiv_(rate * gradient, (spread + self._epsilon).sqrt())
+        parameter.sub_(velocity)
+
+
+DecayedAdagradOptimizer, AdadeltaOptimizer, RMSPropOptimizer = DecayedAdagrad, Adadelta, RMSProp
 SGDOptimizer, MomentumOptimizer, AdagradOptimizer, AdamOptimizer = SGD, Momentum, Adagrad, Adam
 
 __getattr__ = unsupported_names(__name__)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import torch
 
 from unpadded.fluid import unique_name
 from unpadded.fluid.building import Layer, initialize
-from unpadded.fluid.errors import EnforceNotMet, refuse
+from unpadded.fluid.clip import GradientClipBase
+from unpadded.fluid.errors import EnforceNotMet
 from unpadded.fluid.initializer import Constant, Initializer, Xavier
 from unpadded.fluid.regularizer import WeightDecayRegularizer
 from unpadded.fluid.variable import Parameter, Spec
@@ -29,9 +30,7 @@ class ParamAttr:
     regularizer: WeightDecayRegularizer | None = None
     trainable: bool = True
     do_model_average: bool = True
-
-    def __post_init__(self) -> None:
-        refuse("ParamAttr", do_model_average=not self.do_model_average)
+    gradient_clip: GradientClipBase | None = field(default=None, kw_only=True)  # until Paddle 1.7
 
 
 Attr: TypeAlias = ParamAttr | str | Initializer | WeightDecayRegularizer | bool | None
@@ -80,6 +79,8 @@ def weight(
         return shared
     parameter = block.add(Parameter(block, name, spec))
     parameter.trainable, parameter.regularizer = attr.trainable, attr.regularizer
+    parameter.do_model_average = attr.do_model_average is not False
+    parameter.gradient_clip_attr = attr.gradient_clip
     parameter.optimize_attr["learning_rate"] = attr.learning_rate
     fallback = Xavier() if dtype.is_floating_point else Constant()
     initialize(parameter, attr.initializer or default or fallback)

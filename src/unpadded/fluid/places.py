@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -37,6 +38,20 @@ def device_of(place: Place) -> torch.device:
     if not isinstance(place, Place):
         raise TypeError(f"place must be a CPUPlace or a CUDAPlace, not {type(place).__name__}.")
     return place.device
+
+
+def cpu_places(device_count: int | None = None) -> list[CPUPlace]:
+    """One place unless more are asked for: torch spreads each op over the cores by itself."""
+    return [CPUPlace()] * (1 if device_count is None else device_count)
+
+
+def cuda_places(device_ids: Sequence[int] | None = None) -> list[CUDAPlace]:
+    return [CUDAPlace(index) for index in ([0] if device_ids is None else device_ids)]
+
+
+def get_cuda_device_count() -> int:
+    """How many devices a program is spread over, which is one at most."""
+    return min(torch.cuda.device_count(), 1)
 
 
 def is_compiled_with_cuda() -> bool:

@@ -5,9 +5,11 @@ Paddle's tensor is the `Ragged`'s `flat_values`, and each LoD level is a ragged 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import TypeAlias
 
+import torch
 from torch import Tensor
 
 from unpadded.fluid.dtypes import name_of
@@ -15,6 +17,37 @@ from unpadded.ragged import Ragged
 from unpadded.ragged.offsets import Integers
 
 Value: TypeAlias = Tensor | Ragged
+
+
+@dataclass(frozen=True)
+class TensorArray:
+    """What a `While` loop writes its steps to. A write makes a new one."""
+
+    items: Mapping[int, Value]
+
+    def __len__(self) -> int:
+        return max(self.items, default=-1) + 1
+
+    def __getitem__(self, index: int) -> Value:
+        if index not in self.items:
+            raise IndexError(f"Nothing was written at {index} of an array of length {len(self)}.")
+        return self.items[index]
+
+    @property
+    def device(self) -> torch.device:
+        return next((value.device for value in self.items.values()), torch.device("cpu"))
+
+    def tolist(self) -> list[Value]:
+        return [self[index] for index in range(len(self))]
+
+    def clone(self) -> TensorArray:
+        return self
+
+    def detach(self) -> TensorArray:
+        return TensorArray({index: value.detach() for index, value in self.items.items()})
+
+    def to(self, device: torch.device) -> TensorArray:
+        return TensorArray({index: value.to(device) for index, value in self.items.items()})
 
 
 def rows_of(value: Value) -> Tensor:
@@ -49,7 +82,16 @@ def sequences(value: Value, name: str = "The input") -> Ragged:
     return value
 
 
-def describe(value: Value) -> str:
+def unpadded(value: Value, lengths: Value | None) -> Value:
+    """The input of a layer that takes either sequences, or padded rows and their lengths."""
+    if lengths is None:
+        return value
+    return Ragged.from_padded(rows_of(value), rows_of(lengths).flatten())
+
+
+def describe(value: Value | TensorArray) -> str:
+    if isinstance(value, TensorArray):
+        return f"an array of length {len(value)}"
     rows = rows_of(value)
     text = f"{name_of(rows.dtype)}{list(rows.shape)}"
     lengths = [level.lengths for level in levels_of(value)]

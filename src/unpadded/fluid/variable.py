@@ -35,10 +35,21 @@ class Spec(NamedTuple):
         return f"{name_of(self.dtype)}{list(self.shape)}{levels}"
 
 
+_Arithmetic = Callable[["Variable | float"], "Variable"]
+
+
 class Variable:
     """A named value of a program. `layers.overloads` gives it Python's operators."""
 
     __getitem__: Callable[[Variable, Any], Variable]
+    __add__: _Arithmetic
+    __sub__: _Arithmetic
+    __rsub__: _Arithmetic
+    __mul__: _Arithmetic
+    __floordiv__: _Arithmetic
+    __mod__: _Arithmetic
+    __le__: _Arithmetic
+    __gt__: _Arithmetic
     __hash__ = object.__hash__
     __iter__ = None  # or Python would index it without end
     # Makes NumPy leave `np.float32(2) * variable` to us.
@@ -47,7 +58,7 @@ class Variable:
     def __init__(self, block: Owner, name: str, spec: Spec, *, persistable: bool = False) -> None:
         self.block, self.name, self.spec = block, name, spec
         self.persistable, self.stop_gradient = persistable, False
-        self.checks_feed = False
+        self.is_data = self.checks_feed = self.is_array = False
         self.role: Role = "forward"
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -76,7 +87,7 @@ class Parameter(Variable):
 
     def __init__(self, block: Owner, name: str, spec: Spec) -> None:
         super().__init__(block, name, spec, persistable=True)
-        self.trainable = True
+        self.trainable = self.do_model_average = True
         self.optimize_attr = {"learning_rate": 1.0}
         self.regularizer: Any = None
         self.gradient_clip_attr: Any = None

@@ -6,6 +6,7 @@ A load reads and checks every variable before it sets the first.
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain
@@ -16,9 +17,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from unpadded.fluid.compiler import plain_program
 from unpadded.fluid.dtypes import name_of
 from unpadded.fluid.executor import Executor
-from unpadded.fluid.framework import Program, default_main_program
+from unpadded.fluid.framework import Program
 from unpadded.fluid.io import pickle_file, tensor_file
 from unpadded.fluid.io.atomic import committed_path, write_files
 from unpadded.fluid.io.tensor_file import Record
@@ -49,12 +51,19 @@ def save_vars(
 ) -> None:
     """Writes a file for each variable, or with `filename`, one for all, sorted by name."""
     chosen = _choose(main_program, vars, predicate)
-    files = {variable.name: tensor_file.encode(_record(variable)) for variable in chosen}
     if filename is None:
-        write_files(Path(dirname), files)
+        write_files(Path(dirname), encode_vars(chosen, None))
     else:
         path = Path(dirname, filename)
-        write_files(path.parent, {path.name: chain(*files.values())})
+        write_files(path.parent, encode_vars(chosen, path.name))
+
+
+def encode_vars(variables: Iterable[Variable], filename: str | None) -> dict[str, Iterable[bytes]]:
+    files: dict[str, Iterable[bytes]] = {
+        variable.name: tensor_file.encode(_record(variable))
+        for variable in _choose(None, variables, None)
+    }
+    return files if filename is None else {filename: chain(*files.values())}
 
 
 def load_vars(
@@ -73,7 +82,7 @@ def load_vars(
         path = Path(dirname, filename)
         files = [(path.parent, path.name, chosen)]
     for folder, name, variables in files:
-        with _reading(folder, name) as data:
+        with reading(folder, name) as data:
             reader = tensor_file.Reader(data)
             values |= {variable.name: _fitted(variable, reader.record()) for variable in variables}
             reader.finish()
@@ -145,9 +154,35 @@ def load(
     values: dict[str, Value] = {}
     for suffix, variables in _by_suffix(program).items():
         if variables := [v for v in variables if wanted is None or v.name in wanted]:
-            with _reading(path.parent, path.name + suffix) as data:
+            with reading(path.parent, path.name + suffix) as data:
                 values |= _select(pickle_file.decode(data), variables)
     _assign(values, executor)
+
+
+def get_program_parameter(program: Program) -> list[Variable]:
+    return [*filter(is_parameter, program.list_vars())]
+
+
+def get_program_persistable_vars(program: Program) -> list[Variable]:
+    return [*filter(is_persistable, program.list_vars())]
+
+
+def load_program_state(model_path: PathLike) -> dict[str, NDArray[Any]]:
+    """The arrays that `save` wrote, by name."""
+    path, arrays = _without_suffix(model_path), {}
+    for name in (f"{path.name}.pdparams", f"{path.name}.pdopt"):
+        if name.endswith("params") or committed_path(path.parent, name).exists():
+            with reading(path.parent, name) as data:
+                arrays |= pickle_file.decode(data)
+    return {name: array.copy() for name, array in arrays.items()}
+
+
+def set_program_state(program: Program, state_dict: Mapping[str, NDArray[Any]]) -> None:
+    """Sets the persistable variables that `state_dict` names, and warns of its other names."""
+    chosen = [v for v in get_program_persistable_vars(program) if v.name in state_dict]
+    _assign(_select(state_dict, chosen), None)
+    if unused := sorted(state_dict.keys() - {variable.name for variable in chosen}):
+        warnings.warn(f"The program has no use for {', '.join(unused)}.", stacklevel=2)
 
 
 def _by_suffix(program: Program) -> dict[str, list[Variable]]:
@@ -165,10 +200,8 @@ def _without_suffix(model_path: PathLike) -> Path:
 def _choose(
     program: Program | None, variables: Iterable[Variable] | None, predicate: Predicate | None
 ) -> list[Variable]:
-    if not isinstance(program, Program | None):
-        raise TypeError(f"main_program must be a Program, not {type(program).__name__}.")
     if variables is None:
-        variables = filter(predicate, (program or default_main_program()).list_vars())
+        variables = filter(predicate, plain_program(program).list_vars())
     return sorted((check_variable(v, "Each of vars") for v in variables), key=lambda v: v.name)
 
 
@@ -179,14 +212,17 @@ def _record(variable: Variable) -> Record:
 
 
 @contextmanager
-def _reading(folder: Path, name: str) -> Iterator[bytes]:
+def reading(
+    folder: Path,
+    name: str,
+    advice: str = "Check that the file is whole, and that this program is the one that saved it",
+) -> Iterator[bytes]:
     data = committed_path(folder, name).read_bytes()
     try:
         yield data
     except ValueError as error:
         raise ValueError(
-            f"Cannot load {folder / name}: {str(error).rstrip('.')}. Nothing was loaded. Check "
-            "that the file is whole, and that this program is the one that saved it."
+            f"Cannot load {folder / name}: {str(error).rstrip('.')}. Nothing was loaded. {advice}."
         ) from None
 
 

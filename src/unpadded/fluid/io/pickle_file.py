@@ -22,8 +22,11 @@ from unpadded.fluid.io.tensor_file import MOST_AXES
 
 _ARRAY = ("numpy.core.multiarray _reconstruct", "numpy._core.multiarray _reconstruct")
 _GLOBALS = {*_ARRAY, "numpy ndarray", "numpy dtype", "_codecs encode", "__builtin__ bytes"}
+_FROM_BUFFER = ("numpy.core.numeric _frombuffer", "numpy._core.numeric _frombuffer")  # protocol 5
+_GLOBALS |= {*_FROM_BUFFER, "builtins bytes"}
 _LITERALS = {"BININT", "BININT1", "BININT2", "LONG1", "BINUNICODE", "SHORT_BINUNICODE"}
 _LITERALS |= {"BINSTRING", "SHORT_BINSTRING", "BINBYTES", "SHORT_BINBYTES"}
+_LITERALS |= {"INT", "LONG", "STRING", "UNICODE", "BINUNICODE8", "BINBYTES8", "BYTEARRAY8"}
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 
 
@@ -82,7 +85,7 @@ def _interpret(data: bytes) -> object:
 
     for opcode, argument, _ in pickletools.genops(data):
         match name := opcode.name:
-            case "PROTO" | "FRAME" | "STOP":
+            case "PROTO" | "FRAME" | "STOP" | "READONLY_BUFFER":
                 pass
             case _ if name in _LITERALS:
                 stack.append(argument)
@@ -90,13 +93,15 @@ def _interpret(data: bytes) -> object:
                 stack.append(_CONSTANTS[name])
             case "EMPTY_DICT":
                 stack.append({})
+            case "DICT" if marks.pop() == len(stack):
+                stack.append({})
             case "MARK":
                 marks.append(len(stack))
             case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
                 stack.append(pop_from(marks.pop() if name == "TUPLE" else -int(name[-1])))
-            case "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
+            case "PUT" | "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
                 memo[len(memo) if name == "MEMOIZE" else argument] = stack[-1]
-            case "BINGET" | "LONG_BINGET":
+            case "GET" | "BINGET" | "LONG_BINGET":
                 stack.append(memo[argument])
             case "GLOBAL" | "STACK_GLOBAL":
                 function = argument if name == "GLOBAL" else " ".join(pop_from(-2))
@@ -121,6 +126,9 @@ def _interpret(data: bytes) -> object:
 
 def _array(name: str, call: object, payloads: dict[int, bytes]) -> NDArray[Any]:
     match call:
+        case _Call(function, (data, kind, sizes, layout)) if function in _FROM_BUFFER:
+            call = _Call(_ARRAY[0], None, (1, sizes, kind, layout == "F", data))
+    match call:
         case _Call(
             function,
             _,
@@ -144,11 +152,11 @@ def _array(name: str, call: object, payloads: dict[int, bytes]) -> NDArray[Any]:
     raise ValueError(f"{name} is not an array of numbers")
 
 
-def _payload(name: str, data: object, payloads: dict[int, bytes]) -> bytes:
+def _payload(name: str, data: object, payloads: dict[int, bytes]) -> bytes | bytearray:
     match data:
-        case bytes():
+        case bytes() | bytearray():
             return data
-        case _Call("__builtin__ bytes", ()):
+        case _Call("__builtin__ bytes" | "builtins bytes", ()):
             return b""
         # Python 2 wrote bytes as a string.
         case str(text) | _Call("_codecs encode", (str(text), "latin1")):

@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-_CODES = {"bool": 0, "int16": 1, "int32": 2, "int64": 3, "float16": 4, "float32": 5, "float64": 6}
-_CODES |= {"uint8": 20, "int8": 21}
-_DTYPES = {code: np.dtype(name).newbyteorder("<") for name, code in _CODES.items()}
+from unpadded.fluid.dtypes import CODES
+
+_DTYPES = {code: np.dtype(name).newbyteorder("<") for name, code in CODES.items()}
 _DTYPE_FIELD, _SIZE_FIELD = 0x08, 0x10
 MOST_AXES = 32
 
@@ -33,7 +33,7 @@ def encode(record: Record) -> Iterator[bytes]:
     yield struct.pack("<IQ", 0, len(record.lod))
     for offsets in record.lod:
         yield struct.pack("<Q", 8 * len(offsets)) + offsets.astype("<u8").tobytes()
-    code = _CODES[array.dtype.name]
+    code = CODES[array.dtype.name]
     numbers = [_DTYPE_FIELD, code, *(n for size in array.shape for n in (_SIZE_FIELD, size))]
     description = b"".join(map(_varint, numbers))
     yield struct.pack("<Ii", 0, len(description)) + description

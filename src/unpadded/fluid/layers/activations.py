@@ -10,20 +10,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from unpadded.fluid.building import apply
+from unpadded.fluid.op_types import BY_NAME, defines
 from unpadded.fluid.variable import Variable
 
 Function = Callable[[Tensor], Tensor]
 
 
 class _Unary(Protocol):
-    __name__: str
-
     def __call__(self, x: Variable, name: str | None = None) -> Variable: ...
 
 
 def _unary(type: str, function: Function) -> _Unary:
+    defines(f"{type}: X -> Out")(function)
+
     def layer(x: Variable, name: str | None = None) -> Variable:
-        return apply(type, function, x, name=name)
+        return apply(function, x, name=name)
 
     layer.__name__ = layer.__qualname__ = type
     return layer
@@ -36,6 +37,7 @@ def _round_half_away(x: Tensor) -> Tensor:
 abs = _unary("abs", torch.abs)
 ceil = _unary("ceil", torch.ceil)
 cos = _unary("cos", torch.cos)
+erf = _unary("erf", torch.erf)
 exp = _unary("exp", torch.exp)
 floor = _unary("floor", torch.floor)
 log = _unary("log", torch.log)
@@ -45,58 +47,89 @@ relu = _unary("relu", torch.relu)
 round = _unary("round", _round_half_away)
 rsqrt = _unary("rsqrt", torch.rsqrt)
 sigmoid = _unary("sigmoid", torch.sigmoid)
+sign = _unary("sign", torch.sign)
 sin = _unary("sin", torch.sin)
 softplus = _unary("softplus", F.softplus)
 softsign = _unary("softsign", F.softsign)
 sqrt = _unary("sqrt", torch.sqrt)
 square = _unary("square", torch.square)
 tanh = _unary("tanh", torch.tanh)
+tanh_shrink = _unary("tanh_shrink", F.tanhshrink)
+
+_leaky_relu = defines("leaky_relu: X -> Out")(lambda x, *, alpha=0.02: F.leaky_relu(x, alpha))
+_elu = defines("elu: X -> Out")(lambda x, *, alpha=1.0: F.elu(x, alpha))
+_gelu = defines("gelu: X -> Out")(
+    lambda x, *, approximate=False: F.gelu(x, approximate="tanh" if approximate else "none")
+)
+_relu6 = defines("relu6: X -> Out")(lambda x, *, threshold=6.0: F.hardtanh(x, 0.0, threshold))
+_brelu = defines("brelu: X -> Out")(lambda x, *, t_min=0.0, t_max=24.0: F.hardtanh(x, t_min, t_max))
+_hard_sigmoid = defines("hard_sigmoid: X -> Out")(
+    lambda x, *, slope=0.2, offset=0.5: F.hardtanh(slope * x + offset, 0.0, 1.0)
+)
+_swish = defines("swish: X -> Out")(lambda x, *, beta=1.0: x * torch.sigmoid(beta * x))
+_stanh = defines("stanh: X -> Out")(
+    lambda x, *, scale_a=0.67, scale_b=1.7159: scale_b * torch.tanh(scale_a * x)
+)
+_softmax = defines("softmax: X -> Out")(lambda x, *, axis=-1: x.softmax(axis))
+_log_softmax = defines("log_softmax: X -> Out")(lambda x, *, axis=-1: x.log_softmax(axis))
 
 
 def leaky_relu(x: Variable, alpha: float = 0.02, name: str | None = None) -> Variable:
-    return apply("leaky_relu", lambda x: F.leaky_relu(x, alpha), x, name=name)
+    return apply(_leaky_relu, x, name=name, alpha=alpha)
 
 
 def elu(x: Variable, alpha: float = 1.0, name: str | None = None) -> Variable:
-    return apply("elu", lambda x: F.elu(x, alpha), x, name=name)
+    return apply(_elu, x, name=name, alpha=alpha)
 
 
 def gelu(x: Variable, approximate: bool = False) -> Variable:
-    return apply("gelu", lambda x: F.gelu(x, approximate="tanh" if approximate else "none"), x)
+    return apply(_gelu, x, approximate=approximate)
 
 
 def relu6(x: Variable, threshold: float = 6.0, name: str | None = None) -> Variable:
-    return apply("relu6", lambda x: F.hardtanh(x, 0.0, threshold), x, name=name)
+    return apply(_relu6, x, name=name, threshold=threshold)
+
+
+def brelu(
+    x: Variable, t_min: float = 0.0, t_max: float = 24.0, name: str | None = None
+) -> Variable:
+    return apply(_brelu, x, name=name, t_min=t_min, t_max=t_max)
 
 
 def hard_sigmoid(
     x: Variable, slope: float = 0.2, offset: float = 0.5, name: str | None = None
 ) -> Variable:
-    return apply("hard_sigmoid", lambda x: F.hardtanh(slope * x + offset, 0.0, 1.0), x, name=name)
+    return apply(_hard_sigmoid, x, name=name, slope=slope, offset=offset)
 
 
 def swish(x: Variable, beta: float = 1.0, name: str | None = None) -> Variable:
-    return apply("swish", lambda x: x * torch.sigmoid(beta * x), x, name=name)
+    return apply(_swish, x, name=name, beta=beta)
+
+
+def stanh(
+    x: Variable, scale_a: float = 0.67, scale_b: float = 1.7159, name: str | None = None
+) -> Variable:
+    return apply(_stanh, x, name=name, scale_a=scale_a, scale_b=scale_b)
 
 
 def softmax(
     input: Variable, use_cudnn: bool = False, name: str | None = None, axis: int = -1
 ) -> Variable:
-    return apply("softmax", lambda x: x.softmax(axis), input, name=name)
+    return apply(_softmax, input, name=name, axis=axis)
 
 
 def log_softmax(input: Variable, axis: int | None = None, *, name: str | None = None) -> Variable:
-    dim = -1 if axis is None else axis
-    return apply("log_softmax", lambda x: x.log_softmax(dim), input, name=name)
-
-
-_PLAIN = (abs, exp, log, logsigmoid, relu, sigmoid, softplus, softsign, sqrt, square, tanh)
-_TUNABLE = (leaky_relu, elu, gelu, relu6, hard_sigmoid, swish, softmax)
-_ACTS: dict[str, Callable[..., Variable]] = {layer.__name__: layer for layer in _PLAIN + _TUNABLE}
+    return apply(_log_softmax, input, name=name, axis=-1 if axis is None else axis)
 
 
 def activate(x: Variable, act: str | None) -> Variable:
-    """What a layer's `act` does to its result."""
-    if act is not None and act not in _ACTS:
-        raise ValueError(f"act must be None or one of {', '.join(sorted(_ACTS))}, but is {act!r}.")
-    return x if act is None else _ACTS[act](x)
+    """What a layer's `act` does to its result. As in Paddle, it names an operator of one input."""
+    if act is None:
+        return x
+    op_type = BY_NAME.get(act)
+    if op_type is None or [slot.name for slot in op_type.inputs + op_type.outputs] != ["X", "Out"]:
+        raise ValueError(
+            f"act must be None or an activation, such as relu, sigmoid, softmax or tanh, but is "
+            f"{act!r}."
+        )
+    return apply(op_type.kernel, x)

@@ -10,7 +10,7 @@ from typing import Any
 from unpadded.fluid.building import Layer
 from unpadded.fluid.errors import user_line
 from unpadded.fluid.framework import Block, default_main_program
-from unpadded.fluid.layers.step import Signature, Step
+from unpadded.fluid.layers.step import Signature, named_step
 from unpadded.fluid.operators import Kernel
 from unpadded.fluid.variable import Spec, Variable, check_variable
 
@@ -58,8 +58,7 @@ class Recurrence(ABC):
             raise ValueError(f"A {type(self).__name__} has one block. Make another for a second.")
         program = default_main_program()
         self._layer.block = program.current_block()
-        self._block, self._is_open = Block(program, self._layer.block), True
-        program.blocks.append(self._block)
+        self._block, self._is_open = program.new_block(is_step=True), True
         try:
             with program.inside(self._block):
                 yield
@@ -67,6 +66,11 @@ class Recurrence(ABC):
             self._is_open = False
         if not self._tokens:
             raise ValueError(f"The block of a {type(self).__name__} needs a step_input.")
+        if written := self._block.outer_writes():
+            raise NotImplementedError(
+                f"The block of a {type(self).__name__} overwrites {written[0]}, which is from "
+                "outside it. Carry the value in a memory."
+            )
         self._results = self._close(self._block)
 
     @abstractmethod
@@ -105,8 +109,7 @@ class Recurrence(ABC):
     def _signature(self, block: Block) -> Signature:
         updates = tuple(self._updates.get(name, name) for name in self._memories)
         outputs = tuple(output.name for output in self._outputs)
-        used = [*(name for op in block.ops for name in op.inputs), *updates, *outputs]
-        captured = tuple(name for name in dict.fromkeys(used) if name and name not in block.vars)
+        captured = block.outer_reads(*updates, *outputs)
         arguments = (tuple(self._tokens), tuple(self._memories), tuple(self._statics))
         return Signature(*arguments, captured, updates, outputs)
 
@@ -117,7 +120,6 @@ class Recurrence(ABC):
         inputs = [*self._tokens.values(), *self._memories.values(), *self._statics.values()]
         inputs += map(block.var, signature.captured)
         title = f"the {type(self).__name__} of {layer.origin.splitlines()[0]}"
-        # scan names a step, and counts its recompilations, by its class.
-        attrs["step_type"] = type(title, (Step,), {})
+        attrs["step_type"] = named_step(title)
         attrs.update(signature=signature, label=layer.name, backend=self._backend)
         return layer.emit(kernel, inputs, attrs, lod="read", specs=specs, body=tuple(block.ops))

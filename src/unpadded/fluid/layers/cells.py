@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from unpadded.fluid import unique_name
@@ -18,6 +17,10 @@ from unpadded.fluid.errors import EnforceNotMet
 from unpadded.fluid.explaining import run_scan
 from unpadded.fluid.initializer import Constant
 from unpadded.fluid.layers.arithmetic import check_same_rows
+from unpadded.fluid.layers.basics import concat
+from unpadded.fluid.layers.dense import fc
+from unpadded.fluid.op_types import defines
+from unpadded.fluid.operators import Kernel
 from unpadded.fluid.param_attr import Attr, as_param_attr, bias, weight
 from unpadded.fluid.values import Value, levels_of, rows_of, sequences
 from unpadded.fluid.variable import Spec, Variable
@@ -58,13 +61,16 @@ def gru_unit(
     _check_width(layer, x, 3 * width)
     weights = weight(layer, param_attr, [width, 3 * width], x.dtype)
     offset = bias(layer, bias_attr, [1, 3 * width], x.dtype)
+    return layer.emit(_gru_unit, [x, hidden, weights, offset], {"origin_mode": origin_mode})
 
-    def kernel(x: Tensor, h: Tensor, weights: Tensor, offset: Tensor | None) -> tuple[Tensor, ...]:
-        check_same_rows(x, h)
-        fresh, reset, gates = _gru(x, h, weights, offset, origin_mode, torch.sigmoid, torch.tanh)
-        return fresh, reset, torch.cat(gates, 1)
 
-    return layer.emit(kernel, [x, hidden, weights, offset], lod="drop")
+@defines("gru_unit: Input HiddenPrev Weight Bias? -> Hidden ResetHiddenPrev Gate", "drop")
+def _gru_unit(
+    x: Tensor, h: Tensor, weights: Tensor, offset: Tensor | None, *, origin_mode: bool = False
+) -> tuple[Tensor, ...]:
+    check_same_rows(x, h)
+    fresh, reset, gates = _gru(x, h, weights, offset, origin_mode, torch.sigmoid, torch.tanh)
+    return fresh, reset, torch.cat(gates, 1)
 
 
 def _gru(
@@ -97,23 +103,22 @@ def lstm_unit(
     name: str | None = None,
 ) -> list[Variable]:
     """One step, with gates in the order i, f, o, g. Returns the hidden state and the cell."""
-    # Paddle builds the gates with fc, and so the parameters have an fc's names.
-    layer, gates = Layer("lstm_unit", name), Layer("lstm_unit", unique_name.generate("fc"))
+    layer = Layer("lstm_unit", name)
     x, h, c = (layer.variable(given) for given in (x_t, hidden_t_prev, cell_t_prev))
     if {len(x.shape), len(h.shape), len(c.shape)} != {2} or h.shape[1] != c.shape[1]:
         raise ValueError(
             f"lstm_unit takes three matrices, the last two of one width, but has {x}, {h} and {c}."
         )
-    weights = weight(gates, param_attr, [x.shape[1] + h.shape[1], 4 * h.shape[1]], x.dtype)
-    offset = bias(gates, bias_attr, [4 * h.shape[1]], x.dtype)
+    gates = fc(concat([x, h], 1), 4 * h.shape[1], param_attr=param_attr, bias_attr=bias_attr)
+    return layer.emit(_lstm_unit, [gates, c], {"forget_bias": forget_bias})
 
-    def kernel(x: Tensor, h: Tensor, c: Tensor, w: Tensor, b: Tensor | None) -> tuple[Tensor, ...]:
-        check_same_rows(x, h, c)
-        i, f, o, g = F.linear(torch.cat([x, h], 1), w.T, b).chunk(4, 1)
-        c = torch.sigmoid(f + forget_bias if forget_bias else f) * c + i.sigmoid() * g.tanh()
-        return o.sigmoid() * c.tanh(), c
 
-    return layer.emit(kernel, [x, h, c, weights, offset], lod="drop")
+@defines("lstm_unit: X C_prev -> H C", "drop")
+def _lstm_unit(gates: Tensor, c: Tensor, *, forget_bias: float = 0.0) -> tuple[Tensor, Tensor]:
+    check_same_rows(gates, c)
+    i, f, o, g = gates.chunk(4, 1)
+    c = torch.sigmoid(f + forget_bias if forget_bias else f) * c + i.sigmoid() * g.tanh()
+    return o.sigmoid() * c.tanh(), c
 
 
 def dynamic_gru(
@@ -131,20 +136,42 @@ def dynamic_gru(
     layer = Layer("dynamic_gru", unique_name.generate("gru"))
     x = layer.variable(input)
     _check_width(layer, x, 3 * size)
-    gate, squash = _functions(gate_activation, candidate_activation)
+    _functions(gate_activation, candidate_activation)
     weights = weight(layer, param_attr, [size, 3 * size], x.dtype)
     offset = bias(layer, bias_attr, [1, 3 * size], x.dtype)
+    attrs = {
+        "gate_activation": gate_activation,
+        "activation": candidate_activation,
+        "is_reverse": is_reverse,
+        "origin_mode": origin_mode,
+        "label": layer.name,
+    }
+    return layer.emit(_scan_gru, [x, h_0, weights, offset], attrs, specs=[_like(x, size)])[0]
 
-    def kernel(value: Value, h_0: Value | None, w: Tensor, b: Tensor | None, label: str) -> Any:
-        def dynamic_gru(x: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
-            h = _gru(x, h, w, b, origin_mode, gate, squash)[0]
-            return h, h
 
-        xs = sequences(value)
-        return run_scan(label, dynamic_gru, xs, _start(xs, h_0, size), reverse=is_reverse)
+@defines(
+    "gru: Input H0? Weight Bias? -> Hidden; BatchGate BatchResetHiddenPrev BatchHidden", "read"
+)
+def _scan_gru(
+    value: Value,
+    h_0: Value | None,
+    weights: Tensor,
+    offset: Tensor | None,
+    *,
+    gate_activation: str = "sigmoid",
+    activation: str = "tanh",
+    is_reverse: bool = False,
+    origin_mode: bool = False,
+    label: str = "",
+) -> Any:
+    gate, squash = _functions(gate_activation, activation)
 
-    inputs, attrs = [x, h_0, weights, offset], {"label": layer.name}
-    return layer.emit(kernel, inputs, attrs, lod="read", specs=[_like(x, size)])[0]
+    def dynamic_gru(x: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+        h = _gru(x, h, weights, offset, origin_mode, gate, squash)[0]
+        return h, h
+
+    xs = sequences(value)
+    return run_scan(label, dynamic_gru, xs, _start(xs, h_0, len(weights)), reverse=is_reverse)
 
 
 def dynamic_lstm(
@@ -169,9 +196,9 @@ def dynamic_lstm(
     layer = Layer("dynamic_lstm", name or unique_name.generate("lstm"))
     width, kind = size // 4, as_dtype(dtype)
     weights = weight(layer, param_attr, [width, 4 * width], kind)
-    functions = _functions(gate_activation, cell_activation, candidate_activation, "identity")
-    cell = _LSTM(functions, use_peepholes, is_reverse)
-    return cell.emit(layer, [input, h_0, c_0], weights, None, bias_attr)
+    activations = (gate_activation, cell_activation, candidate_activation)
+    inputs = [input, h_0, c_0]
+    return _emit_lstm(layer, inputs, [weights], bias_attr, activations, use_peepholes, is_reverse)
 
 
 def dynamic_lstmp(
@@ -202,71 +229,101 @@ def dynamic_lstmp(
     weights = weight(layer, attr, [proj_size, 4 * width], kind)
     attr = dataclasses.replace(attr, name=attr.name and f"{attr.name}_proj")
     projection = weight(layer, attr, [width, proj_size], kind)
-    functions = _functions(gate_activation, cell_activation, candidate_activation, proj_activation)
+    _functions(proj_activation)
     if proj_activation not in ("identity", cell_activation):
         warnings.warn(
             f"dynamic_lstmp applies {cell_activation} to the projection and not {proj_activation}, "
             "as Paddle 1.8 did: any proj_activation but identity means cell_activation.",
             stacklevel=2,
         )
-        functions = (*functions[:3], functions[1])
-    cell = _LSTM(functions, use_peepholes, is_reverse, cell_clip, proj_clip)
-    return cell.emit(layer, [input, h_0, c_0], weights, projection, bias_attr)
+    return _emit_lstm(
+        layer,
+        [input, h_0, c_0],
+        [weights, projection],
+        bias_attr,
+        (gate_activation, cell_activation, candidate_activation),
+        use_peepholes,
+        is_reverse,
+        proj_activation=proj_activation,
+        cell_clip=cell_clip or 0.0,
+        proj_clip=proj_clip or 0.0,
+    )
 
 
-@dataclasses.dataclass(frozen=True)
-class _LSTM:
-    functions: tuple[Function, ...]  # for the gates, the cell, the candidate and the projection
-    has_peepholes: bool
-    is_reverse: bool
-    cell_clip: float | None = None
-    proj_clip: float | None = None
+def _emit_lstm(
+    layer: Layer,
+    inputs: list[Variable | None],
+    weights: list[Variable],  # the recurrent one, and the projection if there is one
+    bias_attr: Attr,
+    activations: tuple[str, str, str],
+    use_peepholes: bool,
+    is_reverse: bool,
+    **attrs: Any,
+) -> list[Variable]:
+    _functions(*activations)
+    x, recurrent = layer.variable(inputs[0]), weights[0]
+    width = recurrent.shape[1] // 4
+    _check_width(layer, x, 4 * width)
+    shape = [1, (7 if use_peepholes else 4) * width]
+    offset = weight(layer, bias_attr, shape, recurrent.dtype, Constant(), "b")
+    names = ("gate_activation", "cell_activation", "candidate_activation")
+    attrs.update(zip(names, activations, strict=True))
+    attrs.update(use_peepholes=use_peepholes, is_reverse=is_reverse, label=layer.name)
+    kernel: Kernel = _scan_lstmp if weights[1:] else _scan_lstm
+    specs = [_like(x, recurrent.shape[0]), _like(x, width)]
+    return layer.emit(kernel, [*inputs, offset, *weights], attrs, specs=specs)
 
-    def emit(
-        self,
-        layer: Layer,
-        inputs: list[Variable | None],
-        weights: Variable,
-        projection: Variable | None,
-        bias_attr: Attr,
-    ) -> list[Variable]:
-        x, width = layer.variable(inputs[0]), weights.shape[1] // 4
-        _check_width(layer, x, 4 * width)
-        shape = [1, (7 if self.has_peepholes else 4) * width]
-        offset = weight(layer, bias_attr, shape, weights.dtype, Constant(), "b")
-        inputs, specs = [*inputs, weights, offset, projection], [weights.shape[0], width]
-        attrs = {"label": layer.name}
-        return layer.emit(self.run, inputs, attrs, lod="read", specs=[_like(x, n) for n in specs])
 
-    def run(
-        self,
-        value: Value,
-        h_0: Value | None,
-        c_0: Value | None,
-        weights: Tensor,
-        offset: Tensor,
-        projection: Tensor | None,
-        label: str,
-    ) -> Any:
-        gate, squash_cell, squash_candidate, squash_projection = self.functions
-        width, has_peepholes = weights.shape[1] // 4, self.has_peepholes
-        cell_clip, proj_clip = self.cell_clip, self.proj_clip
+@defines(
+    "lstmp: Input H0? C0? Bias Weight ProjWeight -> Projection Cell;"
+    " BatchGate BatchCellPreAct BatchHidden",
+    "read",
+)
+def _scan_lstmp(
+    value: Value,
+    h_0: Value | None,
+    c_0: Value | None,
+    offset: Tensor,
+    weights: Tensor,
+    projection: Tensor | None = None,
+    *,
+    gate_activation: str = "sigmoid",
+    cell_activation: str = "tanh",
+    candidate_activation: str = "tanh",
+    proj_activation: str = "tanh",
+    use_peepholes: bool = True,
+    is_reverse: bool = False,
+    cell_clip: float = 0.0,
+    proj_clip: float = 0.0,
+    label: str = "",
+) -> Any:
+    gate, squash_cell, squash = _functions(gate_activation, cell_activation, candidate_activation)
+    squash_projection = torch.clone if proj_activation == "identity" else squash_cell
+    width = weights.shape[1] // 4
 
-        def dynamic_lstm(x: Tensor, state: tuple[Tensor, Tensor]) -> Any:
-            h, c = state
-            g, i, f, o = (x + offset[:, : 4 * width] + h @ weights).chunk(4, 1)
-            peepholes = offset[:, 4 * width :].split(width, 1)
-            if has_peepholes:
-                i, f = i + peepholes[0] * c, f + peepholes[1] * c
-            c = _clipped(gate(f) * c + gate(i) * squash_candidate(g), cell_clip)
-            h = gate(o + peepholes[2] * c if has_peepholes else o) * squash_cell(c)
-            if projection is not None:
-                h = _clipped(squash_projection(h @ projection), proj_clip)
-            return (h, c), (h, c)
+    def dynamic_lstm(x: Tensor, state: tuple[Tensor, Tensor]) -> Any:
+        h, c = state
+        g, i, f, o = (x + offset[:, : 4 * width] + h @ weights).chunk(4, 1)
+        peepholes = offset[:, 4 * width :].split(width, 1)
+        if use_peepholes:
+            i, f = i + peepholes[0] * c, f + peepholes[1] * c
+        c = _clipped(gate(f) * c + gate(i) * squash(g), cell_clip)
+        h = gate(o + peepholes[2] * c if use_peepholes else o) * squash_cell(c)
+        if projection is not None:
+            h = _clipped(squash_projection(h @ projection), proj_clip)
+        return (h, c), (h, c)
 
-        xs = sequences(value)
-        init = _start(xs, h_0, len(weights)), _start(xs, c_0, width)
-        return run_scan(label, dynamic_lstm, xs, init, reverse=self.is_reverse)
+    xs = sequences(value)
+    init = _start(xs, h_0, len(weights)), _start(xs, c_0, width)
+    return run_scan(label, dynamic_lstm, xs, init, reverse=is_reverse)
+
+
+@defines("lstm: Input H0? C0? Bias Weight -> Hidden Cell; BatchGate BatchCellPreAct", "read")
+def _scan_lstm(*values: Any, **attrs: Any) -> Any:
+    return _scan_lstmp(*values, **attrs)
+
+
+_scan_lstm.__kwdefaults__ = _scan_lstmp.__kwdefaults__
 
 
 def _clipped(x: Tensor, limit: float | None) -> Tensor:

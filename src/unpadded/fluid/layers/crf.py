@@ -7,45 +7,55 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from unpadded.fluid.building import Layer
-from unpadded.fluid.errors import refuse
 from unpadded.fluid.explaining import run_scan
-from unpadded.fluid.layers.tensors import plain_ids
+from unpadded.fluid.layers.indexing import plain_ids
+from unpadded.fluid.op_types import defines
 from unpadded.fluid.param_attr import Attr, as_param_attr, weight
-from unpadded.fluid.values import Value, levels_of, rows_of, sequences
+from unpadded.fluid.values import Value, levels_of, rows_of, sequences, unpadded
 from unpadded.fluid.variable import Spec, Variable
 from unpadded.ragged import Ragged
 
 
 def linear_chain_crf(
-    input: Variable, label: Variable, param_attr: Attr = None, length: None = None
+    input: Variable, label: Variable, param_attr: Attr = None, length: Variable | None = None
 ) -> Variable:
-    """The negative log-likelihood of each sequence's labels, as `[sequences, 1]`."""
-    refuse("linear_chain_crf", length=length is not None)
+    """The negative log-likelihood of each sequence's labels, as `[sequences, 1]`.
+
+    With `length`, the input and the labels are padded.
+    """
     layer = Layer("linear_chain_crf")
     x = layer.variable(input)
     table = weight(layer, param_attr, [x.shape[-1] + 2, x.shape[-1]], x.dtype)
     attrs, spec = {"label": layer.name}, Spec((-1, 1), x.dtype)
-    return layer.emit(_cost, [x, label, table], attrs, lod="read", specs=[spec])[0]
+    return layer.emit(_cost, [x, label, table, length], attrs, specs=[spec])[0]
 
 
 def crf_decoding(
-    input: Variable, param_attr: Attr, label: Variable | None = None, length: None = None
+    input: Variable, param_attr: Attr, label: Variable | None = None, length: Variable | None = None
 ) -> Variable:
     """The best tag of each token, or with `label`, 1 where that tag is the label.
 
     `param_attr` names the parameter of `linear_chain_crf`.
     """
-    refuse("crf_decoding", length=length is not None)
     if as_param_attr(param_attr).name is None:
         raise ValueError("crf_decoding needs a param_attr with the name of the CRF's parameter.")
     layer = Layer("crf_decoding")
     x = layer.variable(input)
     table = weight(layer, param_attr, [x.shape[-1] + 2, x.shape[-1]], x.dtype)
     attrs, spec = {"label": layer.name}, Spec((x.shape[0], 1), torch.int64, max(x.lod_level, 1))
-    return layer.emit(_decode, [x, label, table], attrs, lod="read", specs=[spec])[0]
+    spec = Spec(x.shape[:2], torch.int64) if length else spec
+    return layer.emit(_decode, [x, label, table, length], attrs, specs=[spec])[0]
 
 
-def _cost(value: Value, labels: Value, table: Tensor, label: str) -> Tensor:
+@defines(
+    "linear_chain_crf: Emission Label Transition Length? -> LogLikelihood;"
+    " Alpha EmissionExps TransitionExps",
+    "read",
+)
+def _cost(
+    value: Value, labels: Value, table: Tensor, length: Value | None, *, label: str = ""
+) -> Tensor:
+    value, labels = unpadded(value, length), unpadded(labels, length)
     xs = levels_of(sequences(value))[-1]
     tags = _tags(xs, labels)
     end, moves = table[1], table[2:]
@@ -65,7 +75,11 @@ def _cost(value: Value, labels: Value, table: Tensor, label: str) -> Tensor:
     return torch.where(is_filled, total - gold, 0.0).unsqueeze(1)
 
 
-def _decode(value: Value, labels: Value | None, table: Tensor, label: str) -> Ragged:
+@defines("crf_decoding: Emission Label? Transition Length? -> ViterbiPath", "read")
+def _decode(
+    given: Value, labels: Value | None, table: Tensor, length: Value | None, *, label: str = ""
+) -> Value:
+    value, labels = unpadded(given, length), None if labels is None else unpadded(labels, length)
     xs = levels_of(sequences(value))[-1].detach()
     start, end, moves = table.detach().split_with_sizes([1, 1, len(table) - 2])
 
@@ -80,6 +94,8 @@ def _decode(value: Value, labels: Value | None, table: Tensor, label: str) -> Ra
     scores = run_scan(label, viterbi, xs, start.expand(len(xs), -1))
     path = run_scan(f"{label}.backtrack", backtrack, scores, end.expand(len(xs), -1), reverse=True)
     tags = path.flat_values if labels is None else (path.flat_values == _tags(xs, labels)).long()
+    if length is not None:
+        return xs.with_flat_values(tags).to_padded(total_length=rows_of(given).shape[1])
     return sequences(value).with_flat_values(tags.unsqueeze(1))
 
 

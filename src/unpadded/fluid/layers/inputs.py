@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from unpadded.fluid import unique_name
 from unpadded.fluid.building import Layer, apply
 from unpadded.fluid.building import persistable as new_persistable
 from unpadded.fluid.dtypes import DType, as_dtype
-from unpadded.fluid.errors import refuse
 from unpadded.fluid.framework import default_main_program
 from unpadded.fluid.initializer import Constant, Initializer
-from unpadded.fluid.lod_tensor import from_numpy
+from unpadded.fluid.layers.basics import Sizes, actual_sizes, cast, declared_sizes, stored
+from unpadded.fluid.op_types import defines
 from unpadded.fluid.param_attr import Attr, weight
 from unpadded.fluid.values import Value, levels_of, rows_of
-from unpadded.fluid.variable import Parameter, Spec, Variable
+from unpadded.fluid.variable import Parameter, Spec, Variable, check_variable
 
 
 def checked_data(
@@ -52,16 +49,33 @@ def data(
         )
     block = default_main_program().global_block()
     variable = block.add(Variable(block, name, Spec(sizes, as_dtype(dtype), lod_level)))
-    variable.stop_gradient = stop_gradient
+    variable.is_data, variable.stop_gradient = True, stop_gradient
     return variable
 
 
 def fill_constant(
-    shape: Sequence[int], dtype: DType, value: float, force_cpu: bool = False, out: None = None
+    shape: Sizes,
+    dtype: DType,
+    value: float,
+    force_cpu: bool = False,
+    out: Variable | None = None,
+    name: str | None = None,
 ) -> Variable:
-    refuse("fill_constant", out=out is not None)
-    spec = Spec(fixed_sizes("fill_constant", shape), as_dtype(dtype))
-    return apply("fill_constant", lambda: full(spec.shape, value, spec.dtype), lod="drop")
+    sizes, computed = declared_sizes(shape)
+    spec = Spec(sizes, as_dtype(dtype))
+    attrs = {"shape": sizes, "dtype": spec.dtype, "value": _number(value, spec.dtype)}
+    return stored(Layer("fill_constant", name).emit(_fill, [computed], attrs, specs=[spec])[0], out)
+
+
+@defines("fill_constant: ShapeTensor|ShapeTensorList? -> Out", "drop")
+def _fill(
+    computed: Tensor | None,
+    *,
+    shape: Sequence[int] = (),
+    dtype: torch.dtype = torch.float32,
+    value: float = 0.0,
+) -> Tensor:
+    return full(actual_sizes(shape, computed), value, dtype, getattr(computed, "device", None))
 
 
 def fill_constant_batch_size_like(
@@ -74,43 +88,84 @@ def fill_constant_batch_size_like(
     force_cpu: bool = False,
 ) -> Variable:
     """Takes one size from `input`: if that has a LoD and the axis is 0, its number of sequences."""
-    sizes, kind = fixed_sizes("fill_constant_batch_size_like", shape), as_dtype(dtype)
-
-    def kernel(like: Value) -> Tensor:
-        levels = levels_of(like)
-        size = (
-            len(levels[-1]) if levels and input_dim_idx == 0 else rows_of(like).shape[input_dim_idx]
-        )
-        shape = list(sizes)
-        shape[output_dim_idx] = size
-        return full(shape, value, kind, like.device)
-
-    return apply("fill_constant_batch_size_like", kernel, input, lod="read")
+    return apply(
+        _fill_like_batch,
+        input,
+        shape=tuple(map(int, shape)),
+        dtype=as_dtype(dtype),
+        value=_number(value, as_dtype(dtype)),
+        input_dim_idx=input_dim_idx,
+        output_dim_idx=output_dim_idx,
+    )
 
 
-def zeros(shape: Sequence[int], dtype: DType, force_cpu: bool = False) -> Variable:
+@defines("fill_constant_batch_size_like: Input -> Out", "read")
+def _fill_like_batch(
+    like: Value,
+    *,
+    shape: Sequence[int] = (),
+    dtype: torch.dtype = torch.float32,
+    value: float = 0.0,
+    input_dim_idx: int = 0,
+    output_dim_idx: int = 0,
+) -> Tensor:
+    levels, sizes = levels_of(like), list(shape)
+    is_counted = levels and input_dim_idx == 0
+    sizes[output_dim_idx] = len(levels[-1]) if is_counted else rows_of(like).shape[input_dim_idx]
+    return full(sizes, value, dtype, like.device)
+
+
+def zeros(shape: Sizes, dtype: DType, force_cpu: bool = False) -> Variable:
     return fill_constant(shape, dtype, 0.0)
 
 
-def ones(shape: Sequence[int], dtype: DType, force_cpu: bool = False) -> Variable:
+def ones(shape: Sizes, dtype: DType, force_cpu: bool = False) -> Variable:
     return fill_constant(shape, dtype, 1.0)
 
 
-def zeros_like(x: Variable) -> Variable:
-    return apply("zeros_like", torch.zeros_like, x)
+def zeros_like(x: Variable, out: Variable | None = None) -> Variable:
+    return stored(full_like(x, 0), out)
 
 
-def ones_like(x: Variable) -> Variable:
-    return apply("ones_like", torch.ones_like, x)
+def ones_like(x: Variable, out: Variable | None = None) -> Variable:
+    return stored(full_like(x, 1), out)
 
 
-def assign(input: Variable | NDArray[Any], output: None = None) -> Variable:
-    """A copy of a variable, or a constant with an array's values."""
-    refuse("assign", output=output is not None)
-    if isinstance(input, np.ndarray):
-        constant = from_numpy(np.array(input, ndmin=1))
-        return apply("assign", lambda: constant.clone(), lod="drop")
-    return apply("assign", torch.clone, input)
+def full_like(input: Variable, fill_value: float) -> Variable:
+    dtype = check_variable(input, "The input of full_like").dtype
+    return apply(_fill_like, input, value=_number(fill_value, dtype))
+
+
+@defines("fill_any_like fill_zeros_like: X -> Out", dtype=(-1,))
+def _fill_like(x: Tensor, *, value: float = 0.0) -> Tensor:
+    return torch.full_like(x, _number(value, x.dtype))
+
+
+def range(
+    start: float | Variable, end: float | Variable, step: float | Variable, dtype: DType
+) -> Variable:
+    bounds = [
+        cast(given, dtype) if isinstance(given, Variable) else fill_constant([1], dtype, given)
+        for given in (start, end, step)
+    ]
+    return apply(_range, *bounds, spec=Spec((-1,), as_dtype(dtype)))
+
+
+@defines("range: Start End Step -> Out", "drop")
+def _range(start: Tensor, end: Tensor, step: Tensor) -> Tensor:
+    return torch.arange(start.item(), end.item(), step.item()).to(start)
+
+
+def create_tensor(dtype: DType, name: str | None = None, persistable: bool = False) -> Variable:
+    """A variable for another layer to write to."""
+    layer = Layer("create_tensor", name)
+    variable = layer.new_variable(Spec((), as_dtype(dtype)), name)
+    variable.persistable = persistable
+    return variable if persistable else layer.emit(unwritten, [], into=[variable])[0]
+
+
+def unwritten() -> Tensor:
+    return torch.empty(0)
 
 
 def create_parameter(
@@ -137,21 +192,15 @@ def create_global_var(
 ) -> Variable:
     if not persistable:
         return fill_constant(shape, dtype, value)
-    spec = Spec(fixed_sizes("create_global_var", shape), as_dtype(dtype))
+    spec = Spec(tuple(map(int, shape)), as_dtype(dtype))
     return new_persistable(name or unique_name.generate("global_var"), spec, value)
 
 
 def full(
     shape: Sequence[int], value: float, dtype: torch.dtype, device: torch.device | None = None
 ) -> Tensor:
-    number = float(value) if dtype.is_floating_point else int(value)
-    return torch.full(tuple(shape), number, dtype=dtype, device=device)
+    return torch.full(tuple(shape), _number(value, dtype), dtype=dtype, device=device)
 
 
-def fixed_sizes(layer: str, sizes: Sequence[int]) -> tuple[int, ...]:
-    if isinstance(sizes, Variable) or any(isinstance(size, Variable) for size in sizes):
-        raise NotImplementedError(
-            f"unpadded.fluid does not support a Variable as a size of {layer}. Use -1 for the size "
-            "that varies, or fill_constant_batch_size_like."
-        )
-    return tuple(map(int, sizes))
+def _number(value: float, dtype: torch.dtype) -> float:
+    return float(value) if dtype.is_floating_point else int(value)

@@ -1,4 +1,4 @@
-"""Losses and metrics. A loss has a value for each row, and keeps the LoD."""
+"""Losses. A loss has a value for each row, and keeps the LoD."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from unpadded.fluid.building import Layer, apply
-from unpadded.fluid.errors import refuse
-from unpadded.fluid.layers.tensors import plain_ids
+from unpadded.fluid.errors import EnforceNotMet
+from unpadded.fluid.layers.activations import square
+from unpadded.fluid.layers.indexing import plain_ids
+from unpadded.fluid.op_types import defines
 from unpadded.fluid.variable import Variable
 
 _LOG_OF_ZERO = -1e20  # Paddle's stand-in for minus infinity
@@ -18,13 +20,16 @@ def cross_entropy(
     input: Variable, label: Variable, soft_label: bool = False, ignore_index: int = -100
 ) -> Variable:
     """`input` holds probabilities. An ignored row gives 0."""
+    return apply(_cross_entropy, input, label, soft_label=soft_label, ignore_index=ignore_index)
 
-    def kernel(probs: Tensor, label: Tensor) -> Tensor:
-        if soft_label:
-            return _weigh(_log(probs), label, -1)
-        return -_log(_pick(probs, label, -1, ignore_index, 1.0))
 
-    return apply("cross_entropy", kernel, input, label)
+@defines("cross_entropy cross_entropy2: X Label -> Y")
+def _cross_entropy(
+    probs: Tensor, label: Tensor, *, soft_label: bool = False, ignore_index: int = -100
+) -> Tensor:
+    if soft_label:
+        return _weigh(_log(probs), label, -1)
+    return -_log(_pick(probs, label, -1, ignore_index, 1.0))
 
 
 def softmax_with_cross_entropy(
@@ -36,13 +41,25 @@ def softmax_with_cross_entropy(
     return_softmax: bool = False,
     axis: int = -1,
 ) -> Variable | list[Variable]:
-    def kernel(logits: Tensor, label: Tensor) -> list[Tensor]:
-        logs = logits.log_softmax(axis)
-        loss = _weigh(logs, label, axis) if soft_label else -_pick(logs, label, axis, ignore_index)
-        return [loss, logs.exp()] if return_softmax else [loss]
-
-    results = Layer("softmax_with_cross_entropy").emit(kernel, [logits, label])
+    attrs = {"soft_label": soft_label, "ignore_index": ignore_index, "axis": axis}
+    attrs["return_softmax"] = return_softmax
+    results = Layer("softmax_with_cross_entropy").emit(_softmax_loss, [logits, label], attrs)
     return results if return_softmax else results[0]
+
+
+@defines("softmax_with_cross_entropy: Logits Label -> Loss Softmax")
+def _softmax_loss(
+    logits: Tensor,
+    label: Tensor,
+    *,
+    soft_label: bool = False,
+    ignore_index: int = -100,
+    axis: int = -1,
+    return_softmax: bool = True,
+) -> list[Tensor]:
+    logs = logits.log_softmax(axis)
+    loss = _weigh(logs, label, axis) if soft_label else -_pick(logs, label, axis, ignore_index)
+    return [loss, logs.exp()] if return_softmax else [loss]
 
 
 def sigmoid_cross_entropy_with_logits(
@@ -52,40 +69,68 @@ def sigmoid_cross_entropy_with_logits(
     name: str | None = None,
     normalize: bool = False,
 ) -> Variable:
-    def kernel(x: Tensor, label: Tensor) -> Tensor:
-        _check_shape(label, x.shape)
-        counts = label != ignore_index
-        loss = torch.where(counts, F.softplus(x) - x * label.detach(), 0.0)
-        return loss / counts.sum().clamp(min=1) if normalize else loss
+    return apply(_sigmoid_loss, x, label, name=name, ignore_index=ignore_index, normalize=normalize)
 
-    return apply("sigmoid_cross_entropy_with_logits", kernel, x, label, name=name)
+
+@defines("sigmoid_cross_entropy_with_logits: X Label -> Out")
+def _sigmoid_loss(
+    x: Tensor, label: Tensor, *, ignore_index: int = -100, normalize: bool = False
+) -> Tensor:
+    _check_shape(label, x.shape)
+    counts = label != ignore_index
+    loss = torch.where(counts, F.softplus(x) - x * label.detach(), 0.0)
+    return loss / counts.sum().clamp(min=1) if normalize else loss
 
 
 def square_error_cost(input: Variable, label: Variable) -> Variable:
-    def kernel(x: Tensor, label: Tensor) -> Tensor:
-        _check_shape(label, x.shape)
-        return (x - label).square()
+    layer = Layer("square_error_cost")
+    x, label = layer.variable(input), layer.variable(label)
+    if not x.spec.admits((-1, *label.shape[1:])):  # or they would broadcast
+        raise EnforceNotMet(
+            f"The label has shape {list(label.shape)}, but must have {list(x.shape)}.\n"
+            f"In {layer.type}, built at {layer.origin}"
+        )
+    return square(x - label)
 
-    return apply("square_error_cost", kernel, input, label)
 
-
-def accuracy(
-    input: Variable, label: Variable, k: int = 1, correct: None = None, total: None = None
+def log_loss(
+    input: Variable, label: Variable, epsilon: float = 1e-4, name: str | None = None
 ) -> Variable:
-    """The share of rows whose label is among their `k` highest scores."""
-    refuse("accuracy", correct=correct is not None, total=total is not None)
+    return apply(_log_loss, input, label, name=name, epsilon=epsilon)
 
-    def kernel(scores: Tensor, label: Tensor) -> Tensor:
-        label = plain_ids(label).unsqueeze(-1)
-        _check_shape(label, (len(scores), 1))
-        # A stable sort, so that of equal scores the first class wins.
-        best = scores.argsort(dim=-1, descending=True, stable=True) if k > 1 else None
-        best = scores.argmax(-1, keepdim=True) if best is None else best[:, :k]
-        return ((best == label).sum() / max(len(scores), 1)).float().reshape(1)
 
-    result = apply("accuracy", kernel, input, label, lod="drop")
-    result.stop_gradient = True
-    return result
+@defines("log_loss: Predicted Labels -> Loss")
+def _log_loss(probs: Tensor, label: Tensor, *, epsilon: float = 1e-4) -> Tensor:
+    _check_shape(label, probs.shape)
+    label = label.detach()
+    return -label * (probs + epsilon).log() - (1 - label) * (1 - probs + epsilon).log()
+
+
+def bpr_loss(input: Variable, label: Variable, name: str | None = None) -> Variable:
+    """The mean, over the other classes, of the logistic loss of ranking the label above them."""
+    return apply(_bpr_loss, input, label, name=name)
+
+
+@defines("bpr_loss: X Label -> Y")
+def _bpr_loss(scores: Tensor, label: Tensor) -> Tensor:
+    losses = F.softplus(scores - _pick(scores, label, -1, -100))
+    others = losses.scatter(-1, plain_ids(label).unsqueeze(-1), 0.0)
+    return others.sum(-1, keepdim=True) / (scores.shape[-1] - 1)
+
+
+def label_smooth(
+    label: Variable,
+    prior_dist: Variable | None = None,
+    epsilon: float = 0.1,
+    dtype: object = "float32",
+    name: str | None = None,
+) -> Variable:
+    return apply(_smooth, label, prior_dist, name=name, epsilon=epsilon)
+
+
+@defines("label_smooth: X PriorDist? -> Out")
+def _smooth(label: Tensor, prior: Tensor | None, *, epsilon: float = 0.0) -> Tensor:
+    return (1 - epsilon) * label + epsilon * (1 / label.shape[-1] if prior is None else prior)
 
 
 def _log(probs: Tensor) -> Tensor:

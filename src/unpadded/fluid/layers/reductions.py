@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from unpadded.fluid.building import Layer, apply
+from unpadded.fluid.building import apply
+from unpadded.fluid.op_types import defines, unless_first_axis
 from unpadded.fluid.operators import LoDRule
-from unpadded.fluid.variable import Variable
+from unpadded.fluid.variable import Variable, check_variable
 
 
 def mean(x: Variable, name: str | None = None) -> Variable:
-    return apply("mean", lambda x: x.mean().reshape(1), x, name=name, lod="drop")
+    return apply(_mean, x, name=name)
+
+
+_mean = defines("mean: X -> Out", "drop")(lambda x: x.mean().reshape(1))
 
 
 class _Reduction(Protocol):
@@ -29,26 +33,30 @@ class _Reduction(Protocol):
 
 
 def _reduction(type: str, function: Callable[..., Tensor]) -> _Reduction:
+    @defines(f"{type}: X -> Out", _unless_rows_are_reduced)
+    def kernel(
+        x: Tensor, *, dim: Sequence[int] = (0,), keep_dim: bool = False, reduce_all: bool = False
+    ) -> Tensor:
+        result = function(x, tuple(range(x.dim()) if reduce_all else dim), keep_dim).to(x.dtype)
+        return result if result.dim() else result.reshape(1)
+
     def layer(
         input: Variable,
         dim: int | Sequence[int] | None = None,
         keep_dim: bool = False,
         name: str | None = None,
     ) -> Variable:
-        layer = Layer(type, name)
-        rank = len(layer.variable(input).shape)
-        dims = (dim,) if isinstance(dim, int) else tuple(dim or range(rank))
-        attrs = {"function": function, "dims": dims, "keep_dim": keep_dim}
-        lod: LoDRule = "drop" if {0, -rank} & {*dims} else "keep"
-        return layer.emit(_reduce, [input], attrs, lod=lod)[0]
+        dims = (dim,) if isinstance(dim, int) else tuple(dim or ())
+        return apply(
+            kernel, input, name=name, dim=dims or (0,), keep_dim=keep_dim, reduce_all=not dims
+        )
 
     layer.__name__ = layer.__qualname__ = type
     return layer
 
 
-def _reduce(x: Tensor, function: Any, dims: tuple[int, ...], keep_dim: bool) -> Tensor:
-    result: Tensor = function(x, dims, keep_dim).to(x.dtype)
-    return result if result.dim() else result.reshape(1)
+def _unless_rows_are_reduced(attrs: Mapping[str, Any], rank: int) -> LoDRule:
+    return "drop" if attrs["reduce_all"] else unless_first_axis("dim")(attrs, rank)
 
 
 def _product(x: Tensor, dims: tuple[int, ...], keep_dim: bool) -> Tensor:
@@ -86,13 +94,24 @@ def matmul(
     alpha: float = 1.0,
     name: str | None = None,
 ) -> Variable:
-    def kernel(x: Tensor, y: Tensor) -> Tensor:
-        x = x.mT if transpose_x and x.dim() > 1 else x
-        product = x @ (y.mT if transpose_y and y.dim() > 1 else y)
-        product = product if product.dim() else product.reshape(1)
-        return product if alpha == 1 else product * alpha
+    return apply(
+        _matmul, x, y, name=name, transpose_X=transpose_x, transpose_Y=transpose_y, alpha=alpha
+    )
 
-    return apply("matmul", kernel, x, y, name=name)
+
+@defines("matmul: X Y -> Out")
+def _matmul(
+    x: Tensor,
+    y: Tensor,
+    *,
+    transpose_X: bool = False,
+    transpose_Y: bool = False,
+    alpha: float = 1.0,
+) -> Tensor:
+    x = x.mT if transpose_X and x.dim() > 1 else x
+    product = x @ (y.mT if transpose_Y and y.dim() > 1 else y)
+    product = product if product.dim() else product.reshape(1)
+    return product if alpha == 1 else product * alpha
 
 
 def mul(
@@ -102,9 +121,55 @@ def mul(
     y_num_col_dims: int = 1,
     name: str | None = None,
 ) -> Variable:
-    def kernel(x: Tensor, y: Tensor) -> Tensor:
-        matrix = y.reshape(math.prod(y.shape[:y_num_col_dims]), -1)
-        product = x.flatten(x_num_col_dims) @ matrix
-        return torch.unflatten(product, -1, y.shape[y_num_col_dims:])
+    return apply(
+        _mul, x, y, name=name, x_num_col_dims=x_num_col_dims, y_num_col_dims=y_num_col_dims
+    )
 
-    return apply("mul", kernel, x, y, name=name)
+
+@defines("mul: X Y -> Out")
+def _mul(x: Tensor, y: Tensor, *, x_num_col_dims: int = 1, y_num_col_dims: int = 1) -> Tensor:
+    matrix = y.reshape(math.prod(y.shape[:y_num_col_dims]), -1)
+    product = x.flatten(x_num_col_dims) @ matrix
+    rest = y.shape[y_num_col_dims:]
+    return product if len(rest) == 1 else torch.unflatten(product, -1, rest)
+
+
+def cos_sim(X: Variable, Y: Variable) -> Variable:
+    """The cosine of each pair of rows, as `[rows, 1]`. `Y` may be one row."""
+    return apply(_cosine, X, Y)
+
+
+@defines("cos_sim: X Y -> Out; XNorm YNorm")
+def _cosine(x: Tensor, y: Tensor) -> Tensor:
+    x, y = x.flatten(1), y.flatten(1)
+    return (x * y).sum(1, True) / (x.norm(dim=1, keepdim=True) * y.norm(dim=1, keepdim=True))
+
+
+def l2_normalize(
+    x: Variable, axis: int, epsilon: float = 1e-12, name: str | None = None
+) -> Variable:
+    axis = 0 if len(check_variable(x, "x").shape) == 1 else axis
+    return apply(_normalize, x, name=name, axis=axis, epsilon=epsilon)
+
+
+@defines("norm: X -> Out; Norm")
+def _normalize(x: Tensor, *, axis: int = 1, epsilon: float = 1e-10) -> Tensor:
+    return x / (x.square().sum(axis, True) + epsilon).sqrt()
+
+
+def cumsum(
+    x: Variable, axis: int | None = None, exclusive: bool | None = None, reverse: bool | None = None
+) -> Variable:
+    axis = -1 if axis is None else axis
+    return apply(_cumsum, x, axis=axis, exclusive=bool(exclusive), reverse=bool(reverse))
+
+
+@defines("cumsum: X -> Out")
+def _cumsum(x: Tensor, *, axis: int = -1, exclusive: bool = False, reverse: bool = False) -> Tensor:
+    x = x.flip(axis) if reverse else x
+    if exclusive and x.shape[axis]:
+        x = torch.cat(
+            [torch.zeros_like(x.narrow(axis, 0, 1)), x.narrow(axis, 0, x.shape[axis] - 1)], axis
+        )
+    sums = x.cumsum(axis, dtype=x.dtype)
+    return sums.flip(axis) if reverse else sums

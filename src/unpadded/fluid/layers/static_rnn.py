@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
 from unpadded.fluid.framework import Block
 from unpadded.fluid.layers.block import Recurrence
 from unpadded.fluid.layers.inputs import fill_constant_batch_size_like
-from unpadded.fluid.layers.step import run_static
+from unpadded.fluid.layers.step import Signature, run_static
 from unpadded.fluid.variable import Spec, Variable, check_variable
 
 
@@ -64,17 +65,20 @@ class StaticRNN(Recurrence):
         self.output(o)
 
     def _close(self, block: Block) -> list[Variable]:
-        first, signature = next(iter(self._tokens.values())), self._signature(block)
-        steps, batch = first.shape[:2]
+        first = next(iter(self._tokens.values()))
+        specs = [Spec((first.shape[0], *output.shape), output.dtype) for output in self._outputs]
+        return self._emit(block, run_static, specs, **batching(block, self._signature(block)))
 
-        def has_batch_axis(name: str) -> bool:
-            variable = block.var(name)
-            return variable.shape[0] in (batch, -1) and not variable.persistable
 
-        return self._emit(
-            block,
-            run_static,
-            [Spec((steps, *output.shape), output.dtype) for output in self._outputs],
-            has_batch_axis=all(map(has_batch_axis, signature.arguments + signature.outputs)),
-            batched=tuple(filter(has_batch_axis, signature.captured)),
-        )
+def batching(block: Block, signature: Signature) -> dict[str, Any]:
+    """Tells `run_static` which of the block's values have a row for each sequence."""
+    batch = block.var(signature.tokens[0]).shape[:1]
+
+    def has_batch_axis(name: str) -> bool:
+        variable = block.var(name)
+        return variable.shape[:1] in (batch, (-1,)) and not variable.persistable
+
+    return {
+        "has_batch_axis": all(map(has_batch_axis, signature.arguments + signature.outputs)),
+        "batched": tuple(filter(has_batch_axis, signature.captured)),
+    }

@@ -80,6 +80,11 @@ class Step:
         return [values[name] for name in signature.outputs], updates
 
 
+def named_step(title: str) -> type[Step]:
+    """`scan` names a step, and counts its recompilations, by its class."""
+    return type(title, (Step,), {})
+
+
 def _conformed(name: str, new: Value, old: Value) -> Value:
     """A memory has a LoD if its init had one, whether or not the layers passed it on."""
     if isinstance(new, Ragged) and isinstance(old, Ragged):

@@ -1,8 +1,7 @@
-"""Reshaping, joining and selecting."""
+"""Reshaping and rearranging."""
 
 from __future__ import annotations
 
-import builtins
 import math
 from collections.abc import Sequence
 
@@ -11,98 +10,151 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from unpadded.fluid.building import Layer, apply
-from unpadded.fluid.dtypes import DType, as_dtype
-from unpadded.fluid.errors import refuse
 from unpadded.fluid.layers.activations import activate
-from unpadded.fluid.layers.inputs import fixed_sizes
-from unpadded.fluid.operators import LoDRule
-from unpadded.fluid.values import Value, levels_of, rows_of
-from unpadded.fluid.variable import Spec, Variable
-
-
-def cast(x: Variable, dtype: DType) -> Variable:
-    kind = as_dtype(dtype)
-    return apply("cast", lambda x: x.to(kind), x)
+from unpadded.fluid.layers.basics import Sizes, actual_sizes, declared_sizes
+from unpadded.fluid.op_types import defines, unless_first_axis
+from unpadded.fluid.variable import Spec, Variable, check_variable
 
 
 def reshape(
     x: Variable,
-    shape: Sequence[int],
-    actual_shape: None = None,
+    shape: Sizes,
+    actual_shape: Variable | None = None,
     act: str | None = None,
     inplace: bool = False,
     name: str | None = None,
 ) -> Variable:
     """A size of 0 copies the input's. The LoD stays if the number of rows does."""
-    refuse("reshape", actual_shape=actual_shape is not None)
-    layer, sizes = Layer("reshape2", name), fixed_sizes("reshape", shape)
-    x, specs = layer.variable(x), None
-    known = [x.shape[axis] if size == 0 else size for axis, size in enumerate(sizes)]
+    layer, (sizes, computed) = Layer("reshape2", name), declared_sizes(shape)
+    x, specs, computed = layer.variable(x), None, actual_shape or computed
+    known = _with_copied(sizes, x.shape)
     given, wanted = (math.prod(size for size in s if size > 0) for s in (x.shape, known))
-    if -1 in x.shape and given % wanted + (-1 not in known):
+    if computed or (-1 in x.shape and given % wanted + (-1 not in known)):
         # Only some batch sizes fit, and the samples of shape inference may not be among them.
         specs = [Spec(tuple(known), x.dtype)]
+    return activate(layer.emit(_reshape, [x, computed], {"shape": sizes}, specs=specs)[0], act)
 
-    def kernel(x: Tensor) -> Tensor:
-        return x.reshape([x.shape[axis] if size == 0 else size for axis, size in enumerate(sizes)])
 
-    return activate(layer.emit(kernel, [x], specs=specs)[0], act)
+@defines("reshape2 reshape: X Shape|ShapeTensor? -> Out; XShape")
+def _reshape(x: Tensor, computed: Tensor | None, *, shape: Sequence[int] = ()) -> Tensor:
+    return x.reshape(_with_copied(actual_sizes(shape, computed), x.shape))
+
+
+def _with_copied(sizes: Sequence[int], shape: Sequence[int]) -> list[int]:
+    return [shape[axis] if size == 0 else size for axis, size in enumerate(sizes)]
 
 
 def flatten(x: Variable, axis: int = 1, name: str | None = None) -> Variable:
-    def kernel(x: Tensor) -> Tensor:
-        return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+    return apply(_flatten, x, name=name, axis=axis)
 
-    return apply("flatten2", kernel, x, name=name)
+
+@defines("flatten2 flatten: X -> Out; XShape")
+def _flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
 def squeeze(input: Variable, axes: Sequence[int], name: str | None = None) -> Variable:
     """Without `axes`, removes those that are declared with size 1."""
     layer = Layer("squeeze2", name)
-    shape = layer.variable(input).shape
-    dims = tuple(axes) or tuple(axis for axis, size in enumerate(shape) if size == 1)
-    return layer.emit(lambda x: torch.atleast_1d(x.squeeze(dims)), [input])[0]
+    x = layer.variable(input)
+    dims = tuple(axes) or tuple(axis for axis, size in enumerate(x.shape) if size == 1)
+    specs = None
+    if any(x.shape[dim] == -1 for dim in dims if -len(x.shape) <= dim < len(x.shape)):
+        gone = {dim % len(x.shape) for dim in dims if x.shape[dim] in (1, -1)}
+        shape = tuple(size for axis, size in enumerate(x.shape) if axis not in gone)
+        specs = [Spec(shape or (1,), x.dtype, 0 if 0 in gone else x.lod_level)]
+    return layer.emit(_squeeze, [x], {"axes": dims}, specs=specs)[0]
+
+
+@defines("squeeze2 squeeze: X -> Out; XShape")
+def _squeeze(x: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
+    squeezed: Tensor = torch.atleast_1d(x.squeeze(tuple(axes)) if axes else x.squeeze())
+    return squeezed
 
 
 def unsqueeze(input: Variable, axes: int | Sequence[int], name: str | None = None) -> Variable:
-    dims = (axes,) if isinstance(axes, int) else tuple(axes)
+    return apply(_unsqueeze, input, name=name, axes=(axes,) if isinstance(axes, int) else (*axes,))
 
-    def kernel(x: Tensor) -> Tensor:
-        for dim in dims:
-            x = x.unsqueeze(dim)
-        return x
 
-    return apply("unsqueeze2", kernel, input, name=name, lod=_unless_first_axis(dims))
+@defines(
+    "unsqueeze2 unsqueeze: X -> Out; XShape",
+    lambda attrs, rank: "drop" if 0 in attrs["axes"] else "keep",
+)
+def _unsqueeze(x: Tensor, *, axes: Sequence[int] = ()) -> Tensor:
+    for axis in axes:
+        x = x.unsqueeze(axis)
+    return x
 
 
 def transpose(x: Variable, perm: Sequence[int], name: str | None = None) -> Variable:
-    return apply("transpose2", torch.permute, x, name=name, lod="drop", dims=tuple(perm))
+    return apply(_transpose, x, name=name, axis=tuple(perm))
 
 
-def expand(x: Variable, expand_times: Sequence[int], name: str | None = None) -> Variable:
-    return apply("expand", torch.tile, x, name=name, dims=fixed_sizes("expand", expand_times))
+@defines("transpose2 transpose: X -> Out; XShape", "drop")
+def _transpose(x: Tensor, *, axis: Sequence[int] = ()) -> Tensor:
+    return x.permute(axis)
 
 
-def concat(input: Sequence[Variable], axis: int = 0, name: str | None = None) -> Variable:
-    parts = [input] if isinstance(input, Variable) else input
-    layer = Layer("concat", name)
-    shapes = [layer.variable(part).shape for part in parts]
-    if shapes and axis in (0, -len(shapes[0])):
-        return layer.emit(_join_batches, parts, lod="read")[0]
-    return layer.emit(lambda *parts: torch.cat(parts, axis), parts)[0]
+def reverse(x: Variable, axis: int | Sequence[int]) -> Variable:
+    return apply(_reverse, x, axis=(axis,) if isinstance(axis, int) else tuple(axis))
 
 
-def _join_batches(*parts: Value) -> Value:
-    if len({len(levels_of(part)) for part in parts}) > 1:
-        parts = tuple(map(rows_of, parts))
-    joined: Value = torch.cat(parts)  # type: ignore[arg-type]
-    return joined
+@defines("reverse: X -> Out", "drop")
+def _reverse(x: Tensor, *, axis: Sequence[int] = ()) -> Tensor:
+    return x.flip(tuple(axis))
+
+
+def expand(x: Variable, expand_times: Sizes, name: str | None = None) -> Variable:
+    (times, computed), spec = declared_sizes(expand_times), None
+    if computed:
+        pairs = zip(check_variable(x, "The input of expand").shape, times, strict=True)
+        shape = tuple(-1 if -1 in pair else math.prod(pair) for pair in pairs)
+        spec = Spec(shape, x.dtype, x.lod_level if times[0] == 1 else 0)
+    return apply(_expand, x, computed, name=name, spec=spec, expand_times=times)
+
+
+@defines("expand: X ExpandTimes|expand_times_tensor? -> Out")
+def _expand(x: Tensor, computed: Tensor | None, *, expand_times: Sequence[int] = ()) -> Tensor:
+    return x.tile(actual_sizes(expand_times, computed))
+
+
+def pad(
+    x: Variable, paddings: Sequence[int], pad_value: float = 0.0, name: str | None = None
+) -> Variable:
+    """`paddings` holds what goes before and after the first axis, then the second, and so on."""
+    return apply(_pad, x, name=name, paddings=tuple(paddings), pad_value=pad_value)
+
+
+@defines("pad: X -> Out")
+def _pad(x: Tensor, *, paddings: Sequence[int] = (), pad_value: float = 0.0) -> Tensor:
+    if len(paddings) != 2 * x.dim():
+        raise ValueError("paddings must have two numbers for each axis.")
+    last_first = [paddings[2 * axis + end] for axis in range(x.dim())[::-1] for end in (0, 1)]
+    return F.pad(x, last_first, value=pad_value)
 
 
 def stack(x: Sequence[Variable], axis: int = 0) -> Variable:
-    return apply(
-        "stack", lambda *parts: torch.stack(parts, axis), *x, lod=_unless_first_axis([axis])
-    )
+    return apply(_stack, *([x] if isinstance(x, Variable) else x), axis=axis)
+
+
+@defines("stack: X* -> Y", lambda attrs, rank: "keep" if attrs["axis"] else "drop")
+def _stack(*parts: Tensor, axis: int = 0) -> Tensor:
+    return torch.stack(parts, axis)
+
+
+def unstack(x: Variable, axis: int = 0, num: int | None = None) -> list[Variable]:
+    layer = Layer("unstack")
+    shape = list(layer.variable(x).shape)
+    size = shape.pop(axis)
+    if (num or size) < 0:
+        raise ValueError(f"Axis {axis} of {x} has no declared size, so unstack needs num.")
+    specs = [Spec(tuple(shape), x.dtype)] * (num or size)
+    return layer.emit(_unstack, [x], {"axis": axis, "num": len(specs)}, specs=specs)
+
+
+@defines("unstack: X -> Y*", "drop")
+def _unstack(x: Tensor, *, axis: int = 0, num: int = 0) -> Sequence[Tensor]:
+    return x.unbind(axis)
 
 
 def split(
@@ -111,77 +163,22 @@ def split(
     """Into so many equal parts, or into parts of these sizes, of which one may be -1."""
     layer = Layer("split", name)
     x, given = layer.variable(input), num_or_sections
-    count = given if isinstance(given, int) else len(given)
-    sections = () if isinstance(given, int) else fixed_sizes("split", given)
-
-    def kernel(x: Tensor) -> Sequence[Tensor]:
-        size = x.shape[dim]
-        sizes = [size - sum(sections) - 1 if part == -1 else part for part in sections]
-        if not sections and size % count:
-            raise ValueError(f"An axis of size {size} cannot be split into {count} equal parts.")
-        return x.split_with_sizes(sizes or [size // count] * count, dim)
-
+    count, sections = (given, ()) if isinstance(given, int) else (0, tuple(map(int, given)))
     specs, axis = None, dim % len(x.shape)
     if x.shape[axis] == -1:
         shapes = [
             (*x.shape[:axis], size, *x.shape[axis + 1 :]) for size in sections or [-1] * count
         ]
         specs = [Spec(shape, x.dtype, x.lod_level if axis else 0) for shape in shapes]
-    return layer.emit(kernel, [x], lod=_unless_first_axis([axis]), specs=specs)
+    return layer.emit(_split, [x], {"axis": axis, "num": count, "sections": sections}, specs=specs)
 
 
-def slice(
-    input: Variable, axes: Sequence[int], starts: Sequence[int], ends: Sequence[int]
-) -> Variable:
-    cuts = tuple(zip(axes, fixed_sizes("slice", starts), fixed_sizes("slice", ends), strict=True))
-    layer = Layer("slice")
-    x = layer.variable(input)
-    shape = list(x.shape)
-    for axis, start, end in cuts:
-        shape[axis] = -1 if shape[axis] == -1 else len(range(shape[axis])[start:end])
-
-    def kernel(x: Tensor) -> Tensor:
-        index = [builtins.slice(None)] * x.dim()
-        for axis, start, end in cuts:
-            index[axis] = builtins.slice(start, end)
-        return x[tuple(index)]
-
-    spec = Spec(tuple(shape), x.dtype, 0 if 0 in axes else x.lod_level)
-    return layer.emit(kernel, [x], lod=_unless_first_axis(axes), specs=[spec])[0]
-
-
-def gather(input: Variable, index: Variable) -> Variable:
-    return apply(
-        "gather", lambda x, rows: x.index_select(0, rows.flatten()), input, index, lod="drop"
-    )
-
-
-def one_hot(input: Variable, depth: int) -> Variable:
-    """float32 rows of `depth` for ids of shape `[rows, 1]`."""
-    return apply("one_hot", lambda ids: F.one_hot(plain_ids(ids), depth).float(), input)
-
-
-def argmax(x: Variable, axis: int = 0) -> Variable:
-    return apply("arg_max", lambda x: torch.atleast_1d(x.argmax(axis)), x, lod="drop")
-
-
-def argmin(x: Variable, axis: int = 0) -> Variable:
-    return apply("arg_min", lambda x: torch.atleast_1d(x.argmin(axis)), x, lod="drop")
-
-
-def topk(input: Variable, k: int, name: str | None = None) -> list[Variable]:
-    """The largest values along the last axis, and their indices. The values stop gradients."""
-    values, indices = Layer("top_k", name).emit(lambda x: tuple(x.topk(k)), [input])
-    values.stop_gradient = True
-    return [values, indices]
-
-
-def plain_ids(ids: Tensor) -> Tensor:
-    """int64 ids without the last axis of size 1 that Paddle gives them."""
-    if ids.is_floating_point():
-        raise TypeError("Ids and labels must be integers. Declare them with dtype='int64'.")
-    return (ids.squeeze(-1) if ids.dim() > 1 else ids).long()
-
-
-def _unless_first_axis(axes: Sequence[int]) -> LoDRule:
-    return "drop" if 0 in axes else "keep"
+@defines("split: X -> Out*", unless_first_axis("axis"))
+def _split(
+    x: Tensor, *, axis: int = 0, num: int = 0, sections: Sequence[int] = ()
+) -> Sequence[Tensor]:
+    size = x.shape[axis]
+    sizes = [size - sum(sections) - 1 if part == -1 else part for part in sections]
+    if not sections and (size % num or num > max(size, 1 << 16)):
+        raise ValueError(f"An axis of size {size} cannot be split into {num} equal parts.")
+    return x.split_with_sizes(sizes or [size // num] * num, axis)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -14,8 +15,9 @@ from unpadded.fluid.dtypes import DType, as_dtype
 from unpadded.fluid.errors import refuse
 from unpadded.fluid.initializer import Constant
 from unpadded.fluid.layers.activations import activate
-from unpadded.fluid.layers.arithmetic import check_same_rows
-from unpadded.fluid.layers.tensors import plain_ids
+from unpadded.fluid.layers.arithmetic import total
+from unpadded.fluid.layers.indexing import plain_ids
+from unpadded.fluid.op_types import defines
 from unpadded.fluid.param_attr import Attr, bias, weight
 from unpadded.fluid.variable import Variable
 
@@ -43,17 +45,16 @@ def fc(
         for at, x in enumerate(inputs)
     ]
     offset = bias(layer, bias_attr, [size], inputs[0].dtype)
-    (result,) = layer.emit(_fc, [*inputs, *weights, offset], {"start": num_flatten_dims})
-    return activate(result, act)
+    settings, offsets = {"in_num_col_dims": num_flatten_dims}, [offset, *[None] * len(inputs)]
+    terms = [
+        layer.emit(_fc, given, settings)[0] for given in zip(inputs, weights, offsets, strict=False)
+    ]
+    return activate(layer.emit(total, terms)[0] if terms[1:] else terms[0], act)
 
 
-def _fc(*tensors: Tensor, start: int) -> Tensor:
-    count, offset = len(tensors) // 2, tensors[-1]
-    check_same_rows(*tensors[:count])
-    total = F.linear(tensors[0].flatten(start), tensors[count].T, offset)
-    for at in range(1, count):
-        total = total + tensors[at].flatten(start) @ tensors[count + at]
-    return total
+@defines("fc: Input W Bias? -> Out", activation_type=("",), padding_weights=(False,))
+def _fc(x: Tensor, weights: Tensor, offset: Tensor | None, *, in_num_col_dims: int = 1) -> Tensor:
+    return F.linear(x.flatten(in_num_col_dims), weights.T, offset)
 
 
 def _width(sizes: Sequence[int]) -> int:
@@ -102,14 +103,42 @@ def _look_up(
             f"embedding has size {list(size)} and padding_idx {padding_idx}. size must be "
             "[ids, width], and padding_idx one of those ids."
         )
-    padding = None if padding_idx is None else padding_idx % size[0]
+    attrs = {"padding_idx": -1 if padding_idx is None else padding_idx % size[0]}
+    table = weight(layer, param_attr, size, as_dtype(dtype))
+    return layer.emit(_lookup_v2 if keeps_last_axis else _lookup, [ids, table], attrs)[0]
 
-    def kernel(ids: Tensor, table: Tensor) -> Tensor:
-        ids = plain_ids(ids.unsqueeze(-1) if keeps_last_axis else ids)
-        rows = F.embedding(ids, table)
-        return rows if padding is None else rows.masked_fill((ids == padding).unsqueeze(-1), 0.0)
 
-    return layer.emit(kernel, [ids, weight(layer, param_attr, size, as_dtype(dtype))])[0]
+@defines("lookup_table: Ids W -> Out")
+def _lookup(ids: Tensor, table: Tensor, *, padding_idx: int = -1) -> Tensor:
+    ids = plain_ids(ids)
+    rows = F.embedding(ids, table)
+    return rows if padding_idx == -1 else rows.masked_fill((ids == padding_idx).unsqueeze(-1), 0.0)
+
+
+@defines("lookup_table_v2: Ids W -> Out")
+def _lookup_v2(ids: Tensor, table: Tensor, *, padding_idx: int = -1) -> Tensor:
+    return _lookup(ids.unsqueeze(-1), table, padding_idx=padding_idx)
+
+
+def bilinear_tensor_product(
+    x: Variable,
+    y: Variable,
+    size: int,
+    act: str | None = None,
+    name: str | None = None,
+    param_attr: Attr = None,
+    bias_attr: Attr = None,
+) -> Variable:
+    layer = Layer("bilinear_tensor_product", name)
+    x, y = layer.variable(x), layer.variable(y)
+    weights = weight(layer, param_attr, [size, x.shape[1], y.shape[1]], x.dtype)
+    offset = bias(layer, bias_attr, [1, size], x.dtype)
+    return activate(layer.emit(_bilinear, [x, y, weights, offset])[0], act)
+
+
+@defines("bilinear_tensor_product: X Y Weight Bias? -> Out")
+def _bilinear(x: Tensor, y: Tensor, weights: Tensor, offset: Tensor | None) -> Tensor:
+    return F.bilinear(x, y, weights, None if offset is None else offset.flatten())
 
 
 def layer_norm(
@@ -128,33 +157,65 @@ def layer_norm(
     shape = [_width(x.shape[begin_norm_axis:])]
     gain = weight(layer, param_attr, shape, x.dtype, Constant(1.0)) if scale else None
     offset = bias(layer, bias_attr, shape, x.dtype) if shift else None
+    attrs = {"begin_norm_axis": begin_norm_axis, "epsilon": epsilon}
+    return activate(layer.emit(_layer_norm, [x, gain, offset], attrs)[0], act)
 
-    def kernel(x: Tensor, gain: Tensor | None, offset: Tensor | None) -> Tensor:
-        flat = x.flatten(begin_norm_axis)
-        return F.layer_norm(flat, flat.shape[-1:], gain, offset, epsilon).reshape_as(x)
 
-    return activate(layer.emit(kernel, [x, gain, offset])[0], act)
+@defines("layer_norm: X Scale? Bias? -> Y; Mean Variance")
+def _layer_norm(
+    x: Tensor,
+    gain: Tensor | None,
+    offset: Tensor | None,
+    *,
+    begin_norm_axis: int = 1,
+    epsilon: float = 1e-5,
+) -> Tensor:
+    flat = x.flatten(begin_norm_axis)
+    return F.layer_norm(flat, flat.shape[-1:], gain, offset, epsilon).reshape_as(x)
 
 
 def dropout(
     x: Variable,
     dropout_prob: float,
     is_test: bool = False,
-    seed: None = None,
+    seed: int | None = None,
     name: str | None = None,
     dropout_implementation: str = "downgrade_in_infer",
 ) -> Variable:
-    """By default it scales down at test time, where torch scales up in training."""
-    refuse("dropout", seed=seed is not None)
+    """By default it scales down at test time, where torch scales up in training.
+
+    With a `seed`, every run drops the same elements.
+    """
     if dropout_implementation not in ("downgrade_in_infer", "upscale_in_train"):
         raise ValueError(
             "dropout_implementation must be 'downgrade_in_infer' or 'upscale_in_train', but is "
             f"{dropout_implementation!r}."
         )
-    chance, scales_down = float(dropout_prob), dropout_implementation == "downgrade_in_infer"
+    return apply(
+        _dropout,
+        x,
+        name=name,
+        dropout_prob=float(dropout_prob),
+        dropout_implementation=dropout_implementation,
+        is_test=is_test,
+        fix_seed=seed is not None,
+        seed=seed or 0,
+    )
 
-    def kernel(x: Tensor, is_test: bool) -> Tensor:
-        x = F.dropout(x, chance, not is_test)
-        return x * (1 - chance) if scales_down else x
 
-    return apply("dropout", kernel, x, name=name, is_test=is_test)
+@defines("dropout: X -> Out; Mask")
+def _dropout(
+    x: Tensor,
+    *,
+    dropout_prob: float = 0.5,
+    dropout_implementation: str = "downgrade_in_infer",
+    is_test: bool = False,
+    fix_seed: bool = False,
+    seed: int = 0,
+) -> Tensor:
+    if fix_seed and not is_test and dropout_prob < 1:
+        draws = torch.rand(x.shape, generator=torch.Generator().manual_seed(seed), device="cpu")
+        x = x * (draws >= dropout_prob).to(x) / (1 - dropout_prob)
+    else:
+        x = F.dropout(x, dropout_prob, not is_test)
+    return x * (1 - dropout_prob) if dropout_implementation == "downgrade_in_infer" else x
