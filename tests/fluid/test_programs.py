@@ -55,8 +55,8 @@ def test_a_shape_error_names_the_layer_and_its_line_at_build_time_and_at_run_tim
 @pytest.mark.parametrize(
     ("action", "error", "message"),
     [
-        (lambda: layers.conv2d, AttributeError, "layers.conv2d is not supported"),
-        (lambda: fluid.ParallelExecutor, AttributeError, "not supported"),
+        (lambda: layers.conv3d, AttributeError, "layers.conv3d is not supported"),
+        (lambda: fluid.dygraph, AttributeError, "Dygraph and Paddle 2 are out of scope"),
         (lambda: fluid.optimizer.Adam(lazy_mode=True), NotImplementedError, "lazy_mode"),
         (lambda: layers.sequence_conv(sequence(), 2, 3, 2), NotImplementedError, "filter_stride"),
         (lambda: layers.fc(dense("x"), 2, act="cube"), ValueError, "act must be"),

@@ -6,7 +6,7 @@ import pytest
 import unpadded.fluid as fluid
 from tests.fluid.programs import column, dense, lod, noise, run, sequence, stored
 from unpadded.fluid import layers
-from unpadded.fluid.building import apply
+from unpadded.fluid.building import Layer
 from unpadded.fluid.values import levels_of, rows_of
 
 LENGTHS = [2, 1, 3]
@@ -22,7 +22,7 @@ def watch(variable):
         seen.append((lengths, rows_of(value).flatten().tolist()))
         return value
 
-    apply("watch", kernel, variable, lod="read", spec=variable.spec)
+    Layer("watch").emit(kernel, [variable], lod="read", specs=[variable.spec])
     return seen
 
 

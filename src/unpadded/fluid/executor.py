@@ -89,7 +89,8 @@ class Executor:
                 value = _unshared(value, given)
             given.append(value)
             (scope.find_var(name) or scope.var(name)).tensor.hold(value.detach())
-        return [_fetched(name, values[name], given, return_numpy) for name in fetched]
+        results = map(program.global_block().var, fetched)
+        return [_fetched(v, values[v.name], given, return_numpy) for v in results]
 
     def explain(
         self, program: Program | None = None, feed: Feed | None = None, scope: Scope | None = None
@@ -204,11 +205,15 @@ def _unshared(value: Value, others: Sequence[Value]) -> Value:
     return with_rows(value, rows)
 
 
-def _fetched(name: str, value: Value | TensorArray, held: Sequence[Value], as_array: bool) -> Any:
+def _fetched(
+    variable: Variable, value: Value | TensorArray, held: Sequence[Value], as_array: bool
+) -> Any:
     if isinstance(value, TensorArray):
-        return [_fetched(name, item, held, as_array) for item in value.tolist()]
+        return [_fetched(variable, item, held, as_array) for item in value.tolist()]
+    if variable.is_untyped_if_empty and not rows_of(value).numel():
+        value = with_rows(value, rows_of(value).flatten().double())
     value = _unshared(value, held)
-    return to_numpy(name, value) if as_array else LoDTensor(value)
+    return to_numpy(variable.name, value) if as_array else LoDTensor(value)
 
 
 __getattr__ = unsupported_names(__name__)

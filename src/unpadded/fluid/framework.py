@@ -48,7 +48,7 @@ class Block:
             return self.parent.var(name)
         if any(name in block.vars for block in self.program.blocks):
             raise ValueError(
-                f"{name} belongs to an inner block, and has no value outside it. Pass it to "
+                f"{name} belongs to a recurrent block or a loop, and has no value outside it. Pass it to "
                 "rnn.output and use the result of rnn(), or in a While, assign it to a variable."
             )
         raise ValueError(f"This program has no variable named {name}. Is it from another program?")

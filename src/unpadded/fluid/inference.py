@@ -7,6 +7,7 @@ that rows, tokens and sequences agree in number whichever of them a layer pairs 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -26,15 +27,17 @@ class _Sizes(NamedTuple):
 
 
 def infer(operator: Operator, inputs: Sequence[Variable | None]) -> list[Spec]:
-    declared = [variable and variable.spec for variable in inputs]
+    declared = [None if v is None else v.spec for v in inputs]
     errors = []
-    for specs in dict.fromkeys([(*declared,), (*(v and _as_ids(v) for v in inputs),)]):
+    variants = dict.fromkeys([(*declared,), (*map(_as_ids, inputs),)])
+    # Zeros are valid ids, and ones are valid divisors.
+    for specs, fill in product(variants, (0, 1)):
         for sizes in _attempts([spec for spec in specs if spec]):
             try:
                 # A layer may draw random numbers, and building it must not move the generator.
                 with torch.no_grad(), torch.random.fork_rng(devices=[]):
                     small, large = (
-                        operator.compute([spec and _sample(spec, size) for spec in specs])
+                        operator.compute([spec and _sample(spec, size, fill) for spec in specs])
                         for size in sizes
                     )
             except KERNEL_ERRORS as error:
@@ -44,8 +47,10 @@ def infer(operator: Operator, inputs: Sequence[Variable | None]) -> list[Spec]:
     raise operator.failure(errors[0], [spec and str(spec) for spec in declared]) from None
 
 
-def _as_ids(variable: Variable) -> Spec:
+def _as_ids(variable: Variable | None) -> Spec | None:
     """`layers.data` checks no feed, so labels that are declared as floats may be fed as int64."""
+    if variable is None:
+        return None
     is_loose = variable.is_data and not variable.checks_feed
     return variable.spec._replace(dtype=torch.int64) if is_loose else variable.spec
 
@@ -58,11 +63,13 @@ def _attempts(inputs: Sequence[Spec]) -> Iterator[tuple[_Sizes, _Sizes]]:
             yield _Sizes(5, size), _Sizes(7, size)
     for size in {size for spec in inputs for size in spec.shape[:2] if 0 < size <= _MOST_ROWS}:
         yield _Sizes(size, 5), _Sizes(size, 7)
+    if any(spec.shape[1:].count(-1) in (1, 2) for spec in inputs):  # an image that windows must fit
+        yield _Sizes(1, 64), _Sizes(2, 128)
 
 
-def _sample(spec: Spec, sizes: _Sizes) -> Value:
+def _sample(spec: Spec, sizes: _Sizes, fill: int) -> Value:
     shape = [size if size >= 0 else sizes[axis > 0] for axis, size in enumerate(spec.shape)]
-    rows = torch.zeros((), dtype=spec.dtype, device="cpu").expand(shape)
+    rows = torch.full((), fill, dtype=spec.dtype, device="cpu").expand(shape)
     return nest(rows, [torch.arange(shape[0] + 1) for _ in range(spec.lod_level)])
 
 

@@ -254,7 +254,7 @@ class DecayedAdagrad(Optimizer):
 
 
 class Adadelta(Optimizer):
-    """Like Paddle's, it ignores the learning rate."""
+    """Like Paddle's, it ignores the learning rate, and its mean of squared steps includes this one."""
 
     def __init__(
         self,
@@ -272,9 +272,9 @@ class Adadelta(Optimizer):
     def _update(self, parameter: Tensor, gradient: Tensor, rate: Tensor, *state: Tensor) -> None:
         gradients, updates = state
         gradients.lerp_(gradient.square(), 1 - self._rho)
-        update = gradient * ((updates + self._epsilon) / (gradients + self._epsilon)).sqrt()
-        updates.lerp_(update.square(), 1 - self._rho)
-        parameter.sub_(update)
+        scaled = gradient / (gradients + self._epsilon).sqrt()
+        updates.lerp_(scaled.square() * (updates + self._epsilon), 1 - self._rho)
+        parameter.addcmul_(scaled, (updates + self._epsilon).sqrt(), value=-1)
 
 
 class RMSProp(Optimizer):

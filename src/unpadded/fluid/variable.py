@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 
@@ -35,21 +35,21 @@ class Spec(NamedTuple):
         return f"{name_of(self.dtype)}{list(self.shape)}{levels}"
 
 
-_Arithmetic = Callable[["Variable | float"], "Variable"]
+_Arithmetic = Callable[["Variable", "Variable | float"], "Variable"]
 
 
 class Variable:
     """A named value of a program. `layers.overloads` gives it Python's operators."""
 
     __getitem__: Callable[[Variable, Any], Variable]
-    __add__: _Arithmetic
-    __sub__: _Arithmetic
-    __rsub__: _Arithmetic
-    __mul__: _Arithmetic
-    __floordiv__: _Arithmetic
-    __mod__: _Arithmetic
-    __le__: _Arithmetic
-    __gt__: _Arithmetic
+    __add__: ClassVar[_Arithmetic]
+    __sub__: ClassVar[_Arithmetic]
+    __rsub__: ClassVar[_Arithmetic]
+    __mul__: ClassVar[_Arithmetic]
+    __floordiv__: ClassVar[_Arithmetic]
+    __mod__: ClassVar[_Arithmetic]
+    __le__: ClassVar[_Arithmetic]
+    __gt__: ClassVar[_Arithmetic]
     __hash__ = object.__hash__
     __iter__ = None  # or Python would index it without end
     # Makes NumPy leave `np.float32(2) * variable` to us.
@@ -59,6 +59,7 @@ class Variable:
         self.block, self.name, self.spec = block, name, spec
         self.persistable, self.stop_gradient = persistable, False
         self.is_data = self.checks_feed = self.is_array = False
+        self.is_untyped_if_empty = False  # as Paddle fetches it: float64, of shape [0]
         self.role: Role = "forward"
 
     def __setattr__(self, name: str, value: Any) -> None:

@@ -169,7 +169,8 @@ def get_program_persistable_vars(program: Program) -> list[Variable]:
 
 def load_program_state(model_path: PathLike) -> dict[str, NDArray[Any]]:
     """The arrays that `save` wrote, by name."""
-    path, arrays = _without_suffix(model_path), {}
+    path = _without_suffix(model_path)
+    arrays: dict[str, NDArray[Any]] = {}
     for name in (f"{path.name}.pdparams", f"{path.name}.pdopt"):
         if name.endswith("params") or committed_path(path.parent, name).exists():
             with reading(path.parent, name) as data:

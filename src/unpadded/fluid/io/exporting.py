@@ -21,6 +21,7 @@ from unpadded.fluid.plan import prune
 from unpadded.fluid.unique_name import UniqueNameGenerator
 from unpadded.fluid.variable import Variable
 
+_NOT_SAVED = {"label", "return_softmax"}  # a loaded operator has a new label, and all its outputs
 _LISTS = {torch.float32: "fp32_values", torch.int32: "int32_values", torch.int64: "int64_values"}
 
 
@@ -78,12 +79,13 @@ class _Exporter:
             )
         op_type, stem = BY_KERNEL[operator.kernel], self._stems("op")
         inputs = dict(_by_slot(op_type.inputs, operator.inputs))
-        inputs.pop("Out", None)  # an array, which Paddle names only as the output
+        for slot in {*op_type.inputs} & {*op_type.outputs}:
+            del inputs[slot.name]  # an array, which Paddle names only as the output
         outputs = dict(_by_slot(op_type.outputs, operator.outputs))
-        for slot in (*(slot.name for slot in op_type.outputs), *op_type.scratch):
-            outputs[slot] = outputs.get(slot) or [desc.declare(stem)]
+        for name in (*(slot.name for slot in op_type.outputs), *op_type.scratch):
+            outputs[name] = outputs.get(name) or [desc.declare(stem)]
         attrs = {**op_type.defaults, **operator.attrs}
-        attrs.pop("label", None)
+        attrs = {name: value for name, value in attrs.items() if name not in _NOT_SAVED}
         return OpDesc(op_type.name, inputs, outputs, _as_paddle_keeps(op_type.name, attrs))
 
     def _nested(

@@ -149,7 +149,7 @@ class _Importer:
                 Operator("concat", BY_NAME["concat"].kernel, pieces, (sizes,), {}, self._source)
             )
             return [sizes]
-        if slot.name == "Out":  # an array, which the operator changes
+        if slot in BY_NAME[op.type].outputs:  # an array, which the operator changes
             return [op.output()]
         return [None if slot.is_optional and slot.name not in op.inputs else op.input(slot.name)]
 
@@ -239,7 +239,7 @@ def _attributes(op: OpDesc, op_type: OpType) -> dict[str, Any]:
     given = dict(op.attrs)
     if op.type == "fill_constant" and (text := given.get("str_value")):  # the exact value
         given["value"] = int(text) if str(text).lstrip("-").isdigit() else float(str(text))
-    attrs = {}
+    attrs: dict[str, Any] = {}
     for name, default in op_type.defaults.items():
         if isinstance(default, torch.Tensor):
             attrs[name] = _constant(op)

@@ -100,10 +100,10 @@ def _folded(loop: OpDesc, writers: dict[str, OpDesc]) -> tuple[RNNDesc, dict[str
         elif op.type == "read_from_array":
             if cut := _writer(writers, op.input("X"), "lod_tensor_to_array"):
                 table = _writer(writers, cut.input("RankTable"), "lod_rank_table") or cut
-                level = cut.attrs.get("level", table.attrs.get("level", 0))
-                if not isinstance(level, int) or level < 0:
-                    raise ValueError(f"a DynamicRNN steps through level {level!r}")
-                rnn.tokens[op.output()] = cut.input("X"), level
+                rnn.tokens[op.output()] = (
+                    cut.input("X"),
+                    _level(cut if "level" in cut.attrs else table),
+                )
             else:
                 unshrunk[op.output()] = op.input("X")
         elif op.type == "shrink_rnn_memory" and op.input("X") in unshrunk:
@@ -112,11 +112,21 @@ def _folded(loop: OpDesc, writers: dict[str, OpDesc]) -> tuple[RNNDesc, dict[str
             rnn.statics[op.output()] = order.input("X")
         else:
             rnn.body.ops.append(op)
-    if not rnn.tokens:
-        raise ValueError("a DynamicRNN has no step input")
+    if not rnn.tokens:  # Paddle has pruned an input that gave only the lengths
+        longest = writers[writers[condition].input("Y")]
+        if not (table := _writer(writers, longest.input("RankTable"), "lod_rank_table")):
+            raise ValueError("a DynamicRNN has no step input")
+        rnn.tokens[rnn.body.declare(condition)] = table.input("X"), _level(table)
     for name, array in memories.items():
         rnn.memories[name] = _memory(array, written.pop(array, name), writers)
     return rnn, written
+
+
+def _level(op: OpDesc) -> int:
+    level = op.attrs.get("level", 0)
+    if not isinstance(level, int) or level < 0:
+        raise ValueError(f"a DynamicRNN steps through level {level!r}")
+    return level
 
 
 def _memory(array: str, update: str, writers: dict[str, OpDesc]) -> Memory:

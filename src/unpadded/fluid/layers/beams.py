@@ -43,6 +43,8 @@ def beam_search(
     attrs["is_accumulated"] = is_accumulated
     inputs = [pre_ids, pre_scores, ids, scores]
     results = layer.emit(_extend, inputs, attrs, specs=[*specs, Spec((-1,), torch.int32)])
+    for result in results:
+        result.is_untyped_if_empty = True
     return results if return_parent_idx else results[:2]
 
 

@@ -13,6 +13,7 @@ from unpadded.fluid.layers import inputs as sources
 from unpadded.fluid.layers.activations import log_softmax
 from unpadded.fluid.layers.arithmetic import (
     elementwise_add,
+    equal,
     increment,
     logical_and,
     logical_not,
@@ -120,7 +121,7 @@ class BeamSearchDecoder(Decoder):
             (next_cell_states, beam_state.finished, beam_state.lengths),
         )
         lengths = lengths + cast(logical_not(finished), lengths.dtype)
-        finished = logical_or(finished, ids == self.end_token)  # type: ignore[arg-type]
+        finished = logical_or(finished, equal(ids, sources.full_like(ids, self.end_token)))
         state = self.StateWrapper(cell_states, scores, finished, lengths)
         return self.OutputWrapper(scores, ids, parents), state
 

@@ -23,8 +23,8 @@ def py_reader(
     return create_py_reader_by_data(
         capacity,
         [
-            data(unique_name.generate(name or "read_file"), shape, False, *rest)
-            for shape, *rest in fields
+            data(unique_name.generate(name or "read_file"), shape, False, dtype, levels)
+            for shape, dtype, levels in fields
         ],
     )
 

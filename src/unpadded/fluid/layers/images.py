@@ -60,9 +60,9 @@ def _convolve(
     x: Tensor,
     filters: Tensor,
     *,
-    strides: Sequence[int] = (1, 1),
-    paddings: Sequence[int] = (0, 0),
-    dilations: Sequence[int] = (1, 1),
+    strides: tuple[int, ...] = (1, 1),
+    paddings: tuple[int, ...] = (0, 0),
+    dilations: tuple[int, ...] = (1, 1),
     groups: int = 1,
 ) -> Tensor:
     return F.conv2d(x, filters, None, strides, paddings, dilations, groups)
@@ -109,9 +109,9 @@ def _pool(
     x: Tensor,
     *,
     pooling_type: str = "max",
-    ksize: Sequence[int] = (),
-    strides: Sequence[int] = (1, 1),
-    paddings: Sequence[int] = (0, 0),
+    ksize: tuple[int, ...] = (),
+    strides: tuple[int, ...] = (1, 1),
+    paddings: tuple[int, ...] = (0, 0),
     global_pooling: bool = False,
     ceil_mode: bool = False,
     exclusive: bool = True,
@@ -218,12 +218,12 @@ def im2sequence(
 def _windows(
     x: Tensor,
     *,
-    kernels: Sequence[int] = (),
-    strides: Sequence[int] = (1, 1),
-    paddings: Sequence[int] = (0, 0, 0, 0),
+    kernels: tuple[int, ...] = (),
+    strides: tuple[int, ...] = (1, 1),
+    paddings: tuple[int, ...] = (0, 0, 0, 0),
 ) -> Value:
     up, left, down, right = paddings
-    windows = F.unfold(F.pad(x, (left, right, up, down)), tuple(kernels), stride=tuple(strides)).mT
+    windows = F.unfold(F.pad(x, (left, right, up, down)), kernels, stride=strides).mT
     return nest(windows.flatten(0, 1), [torch.arange(len(x) + 1) * windows.shape[1]])
 
 

@@ -82,9 +82,13 @@ def _stride(
     strides: Sequence[int] = (),
 ) -> Tensor:
     for axis, start, end, stride in zip(axes, starts, ends, strides, strict=True):
-        kept = range(x.shape[axis])[start:end:stride]
-        kept = kept if stride > 0 else kept[::-1]
-        x = x[(*[builtins.slice(None)] * axis, builtins.slice(kept.start, kept.stop, kept.step))]
+        # Like Paddle's, a negative stride counts from the low end, and then turns the result.
+        span = (
+            range(x.shape[axis])[start:end]
+            if stride > 0
+            else range(x.shape[axis])[start:end:-1][::-1]
+        )
+        x = x[(*[builtins.slice(None)] * axis, builtins.slice(span.start, span.stop, abs(stride)))]
         x = x if stride > 0 else x.flip(axis)
     return x
 
@@ -103,7 +107,7 @@ def gather_nd(input: Variable, index: Variable, name: str | None = None) -> Vari
     return apply(_gather_nd, input, index, name=name)
 
 
-@defines("gather_nd: X Index -> Out", "drop")
+@defines("gather_nd: X Index -> Out")
 def _gather_nd(x: Tensor, index: Tensor) -> Tensor:
     return x[index.long().unbind(-1)]
 

@@ -142,7 +142,8 @@ def cos_sim(X: Variable, Y: Variable) -> Variable:
 @defines("cos_sim: X Y -> Out; XNorm YNorm")
 def _cosine(x: Tensor, y: Tensor) -> Tensor:
     x, y = x.flatten(1), y.flatten(1)
-    return (x * y).sum(1, True) / (x.norm(dim=1, keepdim=True) * y.norm(dim=1, keepdim=True))
+    norms: Tensor = x.norm(dim=1, keepdim=True) * y.norm(dim=1, keepdim=True)
+    return (x * y).sum(1, True) / norms
 
 
 def l2_normalize(
@@ -152,7 +153,7 @@ def l2_normalize(
     return apply(_normalize, x, name=name, axis=axis, epsilon=epsilon)
 
 
-@defines("norm: X -> Out; Norm")
+@defines("norm: X -> Out; Norm", "drop")
 def _normalize(x: Tensor, *, axis: int = 1, epsilon: float = 1e-10) -> Tensor:
     return x / (x.square().sum(axis, True) + epsilon).sqrt()
 

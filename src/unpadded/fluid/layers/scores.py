@@ -156,7 +156,7 @@ def precision_recall_f1(guessed: int, true: int, correct: int) -> tuple[float, f
 
 def _chunks(batch: list[list[int]], scheme: str, skipped: set[int]) -> set[tuple[int, ...]]:
     """The sequence, start, stop and type of each chunk."""
-    found = set()
+    found: set[tuple[int, ...]] = set()
     for row, ids in enumerate(batch):
         tags = [(number // len(scheme), scheme[number % len(scheme)]) for number in ids]
         breaks = [

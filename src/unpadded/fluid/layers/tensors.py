@@ -92,7 +92,7 @@ def transpose(x: Variable, perm: Sequence[int], name: str | None = None) -> Vari
 
 @defines("transpose2 transpose: X -> Out; XShape", "drop")
 def _transpose(x: Tensor, *, axis: Sequence[int] = ()) -> Tensor:
-    return x.permute(axis)
+    return x.permute(*axis)
 
 
 def reverse(x: Variable, axis: int | Sequence[int]) -> Variable:
