@@ -76,6 +76,10 @@ class LoDTensor:
     def shape(self) -> list[int]:
         return [] if self._rows is None else list(self._rows.shape)
 
+    def _get_float_element(self, index: int) -> float:
+        """Private in Paddle too, but its own models call it."""
+        return float(self._checked_rows().flatten()[index])
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         array = self._checked_rows().numpy(force=True)
         return np.array(array, dtype) if copy else np.asarray(array, dtype)

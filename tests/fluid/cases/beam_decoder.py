@@ -6,9 +6,9 @@ WORDS, WIDTH, BEAM, END, LONGEST = 6, 3, 3, 2, 5
 def batch(lengths):
     ones = [1] * len(lengths)
     return {
-        "source": dict(lod=[lengths], below=WORDS),
-        "start_ids": dict(lod=[ones, ones], dtype="int64", data=[[0]] * len(lengths)),
-        "start_scores": dict(lod=[ones, ones], data=[[0.0]] * len(lengths)),
+        "source": {"lod": [lengths], "below": WORDS},
+        "start_ids": {"lod": [ones, ones], "dtype": "int64", "data": [[0]] * len(lengths)},
+        "start_scores": {"lod": [ones, ones], "data": [[0.0]] * len(lengths)},
     }
 
 

@@ -3,10 +3,10 @@
 
 def batch(lod, pre_ids, pre_scores, ids, scores):
     return {
-        "pre_ids": dict(lod=lod, dtype="int64", data=[[v] for v in pre_ids]),
-        "pre_scores": dict(lod=lod, data=[[v] for v in pre_scores]),
-        "ids": dict(lod=lod, dtype="int64", data=ids),
-        "scores": dict(lod=lod, data=scores),
+        "pre_ids": {"lod": lod, "dtype": "int64", "data": [[v] for v in pre_ids]},
+        "pre_scores": {"lod": lod, "data": [[v] for v in pre_scores]},
+        "ids": {"lod": lod, "dtype": "int64", "data": ids},
+        "scores": {"lod": lod, "data": scores},
     }
 
 

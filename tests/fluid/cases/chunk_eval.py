@@ -3,8 +3,8 @@
 
 def batch(lengths, guess, truth):
     return {
-        "guess": dict(lod=[lengths], dtype="int64", data=[[v] for v in guess]),
-        "truth": dict(lod=[lengths], dtype="int64", data=[[v] for v in truth]),
+        "guess": {"lod": [lengths], "dtype": "int64", "data": [[v] for v in guess]},
+        "truth": {"lod": [lengths], "dtype": "int64", "data": [[v] for v in truth]},
     }
 
 

@@ -18,7 +18,7 @@ def build(fluid):
             feed={"x": np.full((2, 2), 2.5, "float32")}, fetch_list=[loss]
         )
         expect((isinstance(value, np.ndarray), value.shape), (True, (1,)))
-        expect((float(value), int(value), "%.2f" % value, float(value * 2)), (2.5, 2, "2.50", 5.0))
+        expect((float(value), int(value), "%.2f" % value, float(value * 2)), (2.5, 2, "2.50", 5.0))  # noqa: UP031
 
     def submodules():
         homes = {

@@ -8,8 +8,8 @@ inference_case = runpy.run_path(str(Path(__file__).parent / "support" / "saved.p
 ]
 
 BATCHES = [
-    {"words": dict(lod=[[2, 4, 1, 4]], below=7), "notes": dict(lod=[[3, 1, 2, 2]], width=2)},
-    {"words": dict(lod=[[3]], below=7), "notes": dict(lod=[[2]], width=2)},
+    {"words": {"lod": [[2, 4, 1, 4]], "below": 7}, "notes": {"lod": [[3, 1, 2, 2]], "width": 2}},
+    {"words": {"lod": [[3]], "below": 7}, "notes": {"lod": [[2]], "width": 2}},
 ]
 
 

@@ -2,11 +2,15 @@
 
 BATCHES = [
     {
-        "x": dict(lod=[[3, 1, 2]], width=3),
-        "row": dict(shape=[1, 3]),
-        "label": dict(lod=[[3, 1, 2]], below=3),
+        "x": {"lod": [[3, 1, 2]], "width": 3},
+        "row": {"shape": [1, 3]},
+        "label": {"lod": [[3, 1, 2]], "below": 3},
     },
-    {"x": dict(lod=[[2]], width=3), "row": dict(shape=[1, 3]), "label": dict(lod=[[2]], below=3)},
+    {
+        "x": {"lod": [[2]], "width": 3},
+        "row": {"shape": [1, 3]},
+        "label": {"lod": [[2]], "below": 3},
+    },
 ]
 
 

@@ -4,7 +4,7 @@ import os
 import pickle
 from os.path import join
 
-BATCHES = [{"x": dict(shape=[2, 2])}]
+BATCHES = [{"x": {"shape": [2, 2]}}]
 PROTOCOLS = (0, 1, 4, 5)
 
 

@@ -2,10 +2,10 @@
 
 BATCHES = [
     {
-        "x": dict(lod=[lengths], width=3),
-        "y": dict(shape=[4, 3]),
-        "item": dict(lod=[lengths], below=3),
-        "click": dict(dtype="int64", data=[[v] for v in clicks]),
+        "x": {"lod": [lengths], "width": 3},
+        "y": {"shape": [4, 3]},
+        "item": {"lod": [lengths], "below": 3},
+        "click": {"dtype": "int64", "data": [[v] for v in clicks]},
     }
     for lengths, clicks in (([3, 1], [1, 0, 0, 1]), ([2, 2], [0, 1, 1, 1]), ([4], [0, 0, 0, 0]))
 ]

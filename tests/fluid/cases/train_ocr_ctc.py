@@ -6,8 +6,8 @@ CLASSES = 3  # and the blank comes after them
 def batch(labels):
     flat = [[v] for label in labels for v in label]
     return {
-        "pixels": dict(shape=[len(labels), 1, 4, 10]),
-        "label": dict(lod=[[len(label) for label in labels]], dtype="int32", data=flat),
+        "pixels": {"shape": [len(labels), 1, 4, 10]},
+        "label": {"lod": [[len(label) for label in labels]], "dtype": "int32", "data": flat},
     }
 
 
