@@ -19,7 +19,8 @@ x = fluid.layers.data("x", [1], lod_level=1)
 total = fluid.layers.reduce_sum(x)
 feeder = fluid.DataFeeder([x], fluid.CPUPlace())
 for batch in paddle.batch(paddle.reader.firstn(samples, 3), 2)():
-    print("%.1f" % fluid.Executor(fluid.CPUPlace()).run(feed=feeder.feed(batch), fetch_list=[total])[0])
+    (found,) = fluid.Executor(fluid.CPUPlace()).run(feed=feeder.feed(batch), fetch_list=[total])
+    print("%.1f" % np.array(found))
 print(__name__, sys.argv[1:], np.int("3"))
 sys.exit(7)
 """

@@ -29,7 +29,7 @@ class OneNumber(np.ndarray[Any, np.dtype[Any]]):
         return np.asarray(self).__reduce_ex__(protocol)
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
-        return _convertible(np.asarray(array)) if array.ndim else array[()]
+        return convertible(np.asarray(array)) if array.ndim else array[()]
 
 
 def to_numpy(name: str, value: Value) -> Any:
@@ -38,8 +38,8 @@ def to_numpy(name: str, value: Value) -> Any:
             f"{name} has a LoD, which an array cannot hold. Pass return_numpy=False, and call "
             "np.array on the LoDTensor that comes back."
         )
-    return _convertible(value.numpy(force=True))
+    return convertible(value.numpy(force=True))
 
 
-def _convertible(array: Any) -> Any:
+def convertible(array: Any) -> Any:
     return array.view(OneNumber) if array.size == 1 else array

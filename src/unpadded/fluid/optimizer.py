@@ -234,6 +234,30 @@ class Adam(Optimizer):
         power2.mul_(self._beta2)
 
 
+class Adamax(Optimizer):
+    def __init__(
+        self,
+        learning_rate: float | Variable = 0.001,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-8,
+        **common: Any,
+    ) -> None:
+        super().__init__(learning_rate, **common)
+        self._beta1, self._beta2, self._epsilon = beta1, beta2, epsilon
+
+    def _state(self, parameter: Variable) -> list[Variable]:
+        moments = [self._accumulator(parameter, kind) for kind in ("moment", "inf_norm")]
+        return [*moments, self._accumulator(parameter, "beta1_pow_acc", self._beta1, (1,))]
+
+    def _update(self, parameter: Tensor, gradient: Tensor, rate: Tensor, *state: Tensor) -> None:
+        mean, largest, power = state
+        mean.lerp_(gradient, 1 - self._beta1)
+        largest.mul_(self._beta2).add_(self._epsilon).clamp_(min=gradient.abs())
+        parameter.addcdiv_(mean * (rate / (1 - power)), largest, value=-1)
+        power.mul_(self._beta1)
+
+
 class DecayedAdagrad(Optimizer):
     def __init__(
         self,
@@ -304,7 +328,8 @@ class RMSProp(Optimizer):
         parameter.sub_(velocity)
 
 
-DecayedAdagradOptimizer, AdadeltaOptimizer, RMSPropOptimizer = DecayedAdagrad, Adadelta, RMSProp
+AdamaxOptimizer, DecayedAdagradOptimizer = Adamax, DecayedAdagrad
+AdadeltaOptimizer, RMSPropOptimizer = Adadelta, RMSProp
 SGDOptimizer, MomentumOptimizer, AdagradOptimizer, AdamOptimizer = SGD, Momentum, Adagrad, Adam
 
 __getattr__ = unsupported_names(__name__)

@@ -1,4 +1,4 @@
-"""cond, while_loop, and a Switch of three cases with no default."""
+"""cond, case, while_loop, and a Switch of three cases with no default."""
 
 BATCHES = [{"x": {"data": [[value, 0.5]]}} for value in (-2.0, 0.25, 3.0)]
 
@@ -15,4 +15,5 @@ def build(fluid):
         for limit in (0.0, 1.0, 2.0):
             with switch.case(total < limit):
                 L.fill_constant([1], "float32", limit + 10, out=band)
-    return {"fetch": {"same": same, "other": other, "power": power, "band": band}}
+    chosen = L.case([(total < 0, lambda: x + 1), (total < 1, lambda: x + 2)], lambda: x + 3)
+    return {"fetch": {"chosen": chosen, "same": same, "other": other, "power": power, "band": band}}

@@ -19,6 +19,11 @@ def build(fluid):
     maps = L.conv2d(images, 4, [2, 3], stride=[1, 2], padding=1, dilation=[2, 1], groups=2)
     floats = {
         "brelu": L.brelu(x, -0.3, 0.4),
+        "thresholded": L.thresholded_relu(x, 0.2),
+        "tiled": L.expand_as(images[:, :1], images),
+        "rank": L.rank_loss(L.cast(ids > 1, "float32"), x[:, :1], x[:, 1:2]),
+        "margin": L.margin_rank_loss(L.cast(ids > 1, "float32") * 2 - 1, x[:, :1], x[:, 1:2], 0.3),
+        "mse": L.mse_loss(x, L.tanh(x)),
         "erf": L.erf(x),
         "tanh_shrink": L.tanh_shrink(x),
         "l2": L.l2_normalize(x, 1, epsilon=0.1),
@@ -40,6 +45,8 @@ def build(fluid):
     }
     others = {
         "smooth": smooth,
+        "where": L.where(x > 0.5),
+        "deeper": L.lod_append(x, [0, 1, 2, 3, 4, 5, 6]),
         "sign": L.sign(x),
         "clipped": L.clip_by_norm(x, 1.0),
         "order": L.argsort(x, descending=True)[1],

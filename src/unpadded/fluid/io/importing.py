@@ -245,6 +245,8 @@ def _attributes(op: OpDesc, op_type: OpType) -> dict[str, Any]:
             attrs[name] = _constant(op)
         elif name in given and isinstance(default, torch.dtype):
             attrs[name] = dtype_of(given[name])
+        elif isinstance(given.get(name), int) and isinstance(default, tuple):
+            attrs[name] = (given[name],)  # as the first releases wrote one axis
         elif name in given:
             if not _is_like(given[name], default):
                 raise ValueError(f"the attribute {name} of {op.type} is {given[name]!r}")

@@ -36,6 +36,7 @@ from unpadded.fluid.layers.activations import (
     swish,
     tanh,
     tanh_shrink,
+    thresholded_relu,
 )
 from unpadded.fluid.layers.arithmetic import (
     clip,
@@ -103,6 +104,7 @@ from unpadded.fluid.layers.indexing import (
     slice,
     strided_slice,
     topk,
+    where,
 )
 from unpadded.fluid.layers.inputs import (
     create_global_var,
@@ -129,6 +131,7 @@ from unpadded.fluid.layers.learning_rate_scheduler import (
     polynomial_decay,
 )
 from unpadded.fluid.layers.lod import (
+    lod_append,
     lod_reset,
     sequence_erase,
     sequence_mask,
@@ -137,12 +140,15 @@ from unpadded.fluid.layers.lod import (
     sequence_slice,
     sequence_unpad,
 )
-from unpadded.fluid.layers.loops import Print, Switch, While, cond, is_empty, while_loop
+from unpadded.fluid.layers.loops import Print, Switch, While, case, cond, is_empty, while_loop
 from unpadded.fluid.layers.losses import (
     bpr_loss,
     cross_entropy,
     label_smooth,
     log_loss,
+    margin_rank_loss,
+    mse_loss,
+    rank_loss,
     sigmoid_cross_entropy_with_logits,
     softmax_with_cross_entropy,
     square_error_cost,
@@ -186,6 +192,7 @@ from unpadded.fluid.layers.sequences import (
 from unpadded.fluid.layers.static_rnn import StaticRNN
 from unpadded.fluid.layers.tensors import (
     expand,
+    expand_as,
     flatten,
     pad,
     reshape,
@@ -226,6 +233,7 @@ __all__ = [
     "bilinear_tensor_product",
     "bpr_loss",
     "brelu",
+    "case",
     "cast",
     "ceil",
     "chunk_eval",
@@ -269,6 +277,7 @@ __all__ = [
     "erf",
     "exp",
     "expand",
+    "expand_as",
     "exponential_decay",
     "fc",
     "fill_constant",
@@ -298,6 +307,7 @@ __all__ = [
     "less_than",
     "linear_chain_crf",
     "linear_lr_warmup",
+    "lod_append",
     "lod_reset",
     "log",
     "log_loss",
@@ -308,8 +318,10 @@ __all__ = [
     "logical_xor",
     "logsigmoid",
     "lstm_unit",
+    "margin_rank_loss",
     "matmul",
     "mean",
+    "mse_loss",
     "mul",
     "natural_exp_decay",
     "noam_decay",
@@ -324,6 +336,7 @@ __all__ = [
     "pow",
     "py_reader",
     "range",
+    "rank_loss",
     "read_file",
     "reciprocal",
     "reduce_all",
@@ -383,6 +396,7 @@ __all__ = [
     "tanh",
     "tanh_shrink",
     "tensor_array_to_tensor",
+    "thresholded_relu",
     "topk",
     "transpose",
     "uniform_random",
@@ -390,6 +404,7 @@ __all__ = [
     "unstack",
     "utils",
     "warpctc",
+    "where",
     "while_loop",
     "zeros",
     "zeros_like",

@@ -70,6 +70,9 @@ _swish = defines("swish: X -> Out")(lambda x, *, beta=1.0: x * torch.sigmoid(bet
 _stanh = defines("stanh: X -> Out")(
     lambda x, *, scale_a=0.67, scale_b=1.7159: scale_b * torch.tanh(scale_a * x)
 )
+_thresholded_relu = defines("thresholded_relu: X -> Out")(
+    lambda x, *, threshold=1.0: F.threshold(x, threshold, 0.0)
+)
 _softmax = defines("softmax: X -> Out")(lambda x, *, axis=-1: x.softmax(axis))
 _log_softmax = defines("log_softmax: X -> Out")(lambda x, *, axis=-1: x.log_softmax(axis))
 
@@ -110,6 +113,10 @@ def stanh(
     x: Variable, scale_a: float = 0.67, scale_b: float = 1.7159, name: str | None = None
 ) -> Variable:
     return apply(_stanh, x, name=name, scale_a=scale_a, scale_b=scale_b)
+
+
+def thresholded_relu(x: Variable, threshold: float = 1.0) -> Variable:
+    return apply(_thresholded_relu, x, threshold=threshold)
 
 
 def softmax(

@@ -64,7 +64,12 @@ def gru_unit(
     return layer.emit(_gru_unit, [x, hidden, weights, offset], {"origin_mode": origin_mode})
 
 
-@defines("gru_unit: Input HiddenPrev Weight Bias? -> Hidden ResetHiddenPrev Gate", "drop")
+@defines(
+    "gru_unit: Input HiddenPrev Weight Bias? -> Hidden ResetHiddenPrev Gate",
+    "drop",
+    activation=(2,),
+    gate_activation=(1,),
+)
 def _gru_unit(
     x: Tensor, h: Tensor, weights: Tensor, offset: Tensor | None, *, origin_mode: bool = False
 ) -> tuple[Tensor, ...]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from unpadded.fluid.building import Layer, apply
 from unpadded.fluid.layers.basics import Sizes, actual_sizes, declared_sizes
 from unpadded.fluid.op_types import defines, unless_first_axis
-from unpadded.fluid.variable import Spec, Variable
+from unpadded.fluid.variable import Spec, Variable, check_variable
 
 
 def slice(input: Variable, axes: Sequence[int], starts: Sizes, ends: Sizes) -> Variable:
@@ -110,6 +110,17 @@ def gather_nd(input: Variable, index: Variable, name: str | None = None) -> Vari
 @defines("gather_nd: X Index -> Out")
 def _gather_nd(x: Tensor, index: Tensor) -> Tensor:
     return x[index.long().unbind(-1)]
+
+
+def where(condition: Variable) -> Variable:
+    """The position of each true element, as `[elements, axes]`."""
+    rank = len(check_variable(condition, "condition").shape)
+    return apply(_where, condition, spec=Spec((-1, rank), torch.int64))
+
+
+@defines("where_index: Condition -> Out", "drop")
+def _where(condition: Tensor) -> Tensor:
+    return condition.nonzero()
 
 
 def one_hot(input: Variable, depth: int) -> Variable:

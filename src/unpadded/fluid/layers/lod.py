@@ -145,11 +145,21 @@ def lod_reset(
     return apply(_reset, x, y, spec=spec, target_lod=() if target_lod is None else (*target_lod,))
 
 
-@defines("lod_reset: X Y? -> Out", "read", append=(False,))
-def _reset(x: Value, y: Value | None, *, target_lod: Sequence[int] = ()) -> Value:
+def lod_append(x: Variable, level: Variable | Sequence[int]) -> Variable:
+    """`x` with a new innermost level, which has these offsets."""
+    spec = check_variable(x, "x").spec._replace(lod_level=x.lod_level + 1)
+    y, offsets = (level, ()) if isinstance(level, Variable) else (None, tuple(level))
+    return apply(_reset, x, y, spec=spec, target_lod=offsets, append=True)
+
+
+@defines("lod_reset: X Y? -> Out", "read")
+def _reset(
+    x: Value, y: Value | None, *, target_lod: Sequence[int] = (), append: bool = False
+) -> Value:
+    outer = [level.offsets for level in levels_of(x)] if append else []
     if isinstance(y, Ragged):
         return y.with_flat_values(rows_of(x))
-    return nest(rows_of(x), [target_lod if y is None else y.flatten()])
+    return nest(rows_of(x), [*outer, target_lod if y is None else y.flatten()])
 
 
 def _recut(x: Variable) -> Spec:

@@ -103,6 +103,18 @@ def cond(
     return results
 
 
+def case(
+    pred_fn_pairs: Sequence[tuple[Variable, Callable[[], Any]]],
+    default: Callable[[], Any] | None = None,
+    name: str | None = None,
+) -> Any:
+    """The result of the first function whose condition holds. The last one is the default's default."""
+    (pred, function), *rest = pred_fn_pairs
+    if not rest and default is None:
+        return function()
+    return cond(pred, function, (lambda: case(rest, default)) if rest else default)
+
+
 @defines("select_input: Mask X* -> Out", "read")
 def _select(mask: Tensor, *values: Value) -> Value:
     return values[int(mask)]

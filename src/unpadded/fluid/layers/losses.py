@@ -10,6 +10,7 @@ from unpadded.fluid.building import Layer, apply
 from unpadded.fluid.errors import EnforceNotMet
 from unpadded.fluid.layers.activations import square
 from unpadded.fluid.layers.indexing import plain_ids
+from unpadded.fluid.layers.reductions import reduce_mean
 from unpadded.fluid.op_types import defines
 from unpadded.fluid.variable import Variable
 
@@ -91,6 +92,35 @@ def square_error_cost(input: Variable, label: Variable) -> Variable:
             f"In {layer.type}, built at {layer.origin}"
         )
     return square(x - label)
+
+
+def mse_loss(input: Variable, label: Variable) -> Variable:
+    return reduce_mean(square_error_cost(input, label))
+
+
+def rank_loss(
+    label: Variable, left: Variable, right: Variable, name: str | None = None
+) -> Variable:
+    """The logistic loss of `left - right`, where `label` is 1 if the left should be higher."""
+    return apply(_rank_loss, label, left, right, name=name)
+
+
+@defines("rank_loss: Label Left Right -> Out", "drop")
+def _rank_loss(label: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    return _sigmoid_loss(left - right, label)
+
+
+def margin_rank_loss(
+    label: Variable, left: Variable, right: Variable, margin: float = 0.1, name: str | None = None
+) -> Variable:
+    """The hinge loss of `left - right`, where `label` is 1 or -1."""
+    return apply(_margin_loss, label, left, right, name=name, margin=margin)
+
+
+@defines("margin_rank_loss: Label X1 X2 -> Out; Activated", "drop")
+def _margin_loss(label: Tensor, left: Tensor, right: Tensor, *, margin: float = 0.0) -> Tensor:
+    _check_shape(label, left.shape)
+    return (margin - label.detach() * (left - right)).relu()
 
 
 def log_loss(

@@ -118,6 +118,19 @@ def _expand(x: Tensor, computed: Tensor | None, *, expand_times: Sequence[int] =
     return x.tile(actual_sizes(expand_times, computed))
 
 
+def expand_as(x: Variable, target_tensor: Variable, name: str | None = None) -> Variable:
+    spec = Spec(check_variable(target_tensor, "target_tensor").shape, check_variable(x, "x").dtype)
+    return apply(_expand_as, x, target_tensor, name=name, spec=spec)
+
+
+@defines("expand_as: X target_tensor -> Out", "drop")
+def _expand_as(x: Tensor, like: Tensor) -> Tensor:
+    tiled = x.tile([whole // part for whole, part in zip(like.shape, x.shape, strict=True)])
+    if tiled.shape != like.shape:
+        raise ValueError("Each size of target_tensor must be a multiple of the input's.")
+    return tiled
+
+
 def pad(
     x: Variable, paddings: Sequence[int], pad_value: float = 0.0, name: str | None = None
 ) -> Variable:

@@ -1,0 +1,9 @@
+"""Four steps of Adamax."""
+
+BATCHES = [{"x": {"shape": [rows, 3]}} for rows in (2, 4, 3, 2)]
+
+
+def build(fluid):
+    L = fluid.layers
+    loss = L.mean(L.square(L.fc(fluid.data("x", [None, 3], "float32"), 2, act="tanh") - 0.5))
+    return {"loss": loss, "optimizer": fluid.optimizer.Adamax(0.1, 0.8, 0.9, 1e-2)}
