@@ -13,6 +13,7 @@ NOT_NATIVE = {
     "attention_decoder",
     "combined_outer_level",
     "dtypes",
+    "inference_everything",
     "memory_init_lod",
     "seed_static_dense",
     "seed_static_lod",
@@ -24,12 +25,17 @@ NOT_NATIVE = {
     "step_mixed_depths",
 }
 MAY_FALL_BACK = pytest.mark.filterwarnings("ignore::unpadded.FallbackWarning")
+SLOW = {"inference_everything", "padded_crf_ctc", "padded_stacks", "train_ocr_ctc"}
+
+
+def marks_of(name):
+    return [MAY_FALL_BACK] * (name in NOT_NATIVE) + [pytest.mark.slow] * (name in SLOW)
 
 
 @pytest.mark.filterwarnings("ignore:.*need_reorder=False", "ignore:dynamic_lstmp applies")
 @pytest.mark.parametrize(
     "path",
-    [pytest.param(p, id=p.stem, marks=[MAY_FALL_BACK] * (p.stem in NOT_NATIVE)) for p in CASES],
+    [pytest.param(path, id=path.stem, marks=marks_of(path.stem)) for path in CASES],
 )
 def test_a_program_gives_what_paddle_gave(path):
     assert process(fluid, path, record=False) is None

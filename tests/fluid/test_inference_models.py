@@ -23,7 +23,7 @@ pytest.importorskip("google.protobuf")
 CASES = Path(__file__).with_name("cases")
 BY_PADDLE = CASES / "inference_dynamic_rnn.files" / "separate"
 RECORDED = json.loads((CASES / "inference_dynamic_rnn.json").read_text())
-QUICK = {"beam_decoder", "branches", "further_layers", "memory_init_lod", "static_rnn"}
+QUICK = {"branches", "further_layers", "memory_init_lod", "static_rnn", "while_arrays"}
 
 
 def has_plain_fetches(path):
@@ -96,6 +96,7 @@ def test_the_loop_of_a_dynamic_rnn_comes_back_as_one_native_scan():
     assert "while" not in str(program)
 
 
+@pytest.mark.slow
 def test_a_loaded_model_becomes_a_module_that_exports(tmp_path):
     x = sequence(width=2)
     last = layers.sequence_last_step(elman(layers.dropout(x, 0.5)))

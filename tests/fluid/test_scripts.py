@@ -75,6 +75,18 @@ def test_gradients_pass_through_a_while_loop():
     assert np.array(run(fluid.gradients(cube, x), x=column(2, 3))[0]).tolist() == [[12], [27]]
 
 
+def test_a_layer_can_be_built_ahead_of_the_loop_that_it_is_in():
+    program, going = fluid.default_main_program(), layers.ones([1], "bool")
+    with layers.While(going).block():
+        loop = program.current_block()
+        program.current_block_idx = loop.parent_idx
+        ahead = layers.fill_constant([1], "int64", 4)
+        program.current_block_idx = loop.idx
+        layers.increment(ahead)
+        layers.logical_not(going, going)
+    assert np.array(run([ahead])[0]).tolist() == [5]
+
+
 def test_a_while_that_could_not_end_is_refused():
     going = layers.ones([1], "bool")
     with pytest.raises(ValueError, match="never overwrites"), layers.While(going).block():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 from unpadded.fluid.errors import unsupported_names
@@ -24,6 +24,14 @@ class Block:
         self.is_step: bool = is_step or bool(parent and parent.is_step)  # or within a step
         self.vars: dict[str, Variable] = {}
         self.ops: list[Operator] = []
+
+    @property
+    def idx(self) -> int:
+        return self.program.blocks.index(self)
+
+    @property
+    def parent_idx(self) -> int:
+        return self.parent.idx if self.parent else -1
 
     def add(self, variable: _Variable) -> _Variable:
         self.vars[variable.name] = variable
@@ -88,6 +96,19 @@ class Program:
 
     def current_block(self) -> Block:
         return self.open_block
+
+    @property
+    def current_block_idx(self) -> int:
+        """Programs set it, to build a layer ahead of the loop that they are in."""
+        return self.open_block.idx
+
+    @current_block_idx.setter
+    def current_block_idx(self, index: int) -> None:
+        self.open_block = self.blocks[index]
+
+    def _lr_schedule_guard(self, is_with_opt: bool = False) -> AbstractContextManager[None]:
+        """Programs compute their own rates under this. What needs no rate skips those layers anyway."""
+        return nullcontext()
 
     def block(self, index: int) -> Block:
         return self.blocks[index]

@@ -114,9 +114,9 @@ def _folded(loop: OpDesc, writers: dict[str, OpDesc]) -> tuple[RNNDesc, dict[str
             rnn.body.ops.append(op)
     if not rnn.tokens:  # Paddle has pruned an input that gave only the lengths
         longest = writers[writers[condition].input("Y")]
-        if not (table := _writer(writers, longest.input("RankTable"), "lod_rank_table")):
+        if not (ranks := _writer(writers, longest.input("RankTable"), "lod_rank_table")):
             raise ValueError("a DynamicRNN has no step input")
-        rnn.tokens[rnn.body.declare(condition)] = table.input("X"), _level(table)
+        rnn.tokens[rnn.body.declare(condition)] = ranks.input("X"), _level(ranks)
     for name, array in memories.items():
         rnn.memories[name] = _memory(array, written.pop(array, name), writers)
     return rnn, written

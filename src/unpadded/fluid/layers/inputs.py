@@ -42,6 +42,7 @@ def data(
     sizes = tuple(-1 if size is None or size < 0 else int(size) for size in shape)
     if append_batch_size and -1 not in sizes:
         sizes = (-1, *sizes)
+    sizes = tuple(size or -1 for size in sizes)  # 0 declares a cache that the program will fill
     if not sizes or lod_level < 0:
         raise ValueError(
             f"{name} has shape {list(shape)} and lod_level {lod_level}. It needs at least one "
