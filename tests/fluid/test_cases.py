@@ -25,7 +25,7 @@ NOT_NATIVE = {
     "step_mixed_depths",
 }
 MAY_FALL_BACK = pytest.mark.filterwarnings("ignore::unpadded.FallbackWarning")
-SLOW = {"inference_everything", "padded_crf_ctc", "padded_stacks", "train_ocr_ctc"}
+SLOW = {"padded_cells", "inference_everything", "padded_crf_ctc", "padded_stacks", "train_ocr_ctc"}
 
 
 def marks_of(name):

@@ -39,7 +39,7 @@ class _Finder(MetaPathFinder, Loader):
         ours = _PREFIXES[prefix] + fullname.removeprefix(prefix)
         if ours not in sys.modules and find_spec(ours) is None:
             raise ModuleNotFoundError(
-                f"unpadded.fluid has no {fullname}. docs/fluid.md lists what it has. {OUT_OF_SCOPE}",
+                f"unpadded.fluid has no {fullname}. See docs/fluid.md. {OUT_OF_SCOPE}",
                 name=fullname,
             )
         return ModuleSpec(fullname, self, loader_state=ours)

@@ -15,7 +15,7 @@ _Variable = TypeVar("_Variable", bound=Variable)
 
 
 class Block:
-    """A list of operators and their variables: a whole program's, a recurrent step's or a loop's."""
+    """A list of operators and their variables: a whole program's, a step's or a loop's."""
 
     def __init__(
         self, program: Program, parent: Block | None = None, is_step: bool = False
@@ -56,8 +56,9 @@ class Block:
             return self.parent.var(name)
         if any(name in block.vars for block in self.program.blocks):
             raise ValueError(
-                f"{name} belongs to a recurrent block or a loop, and has no value outside it. Pass it to "
-                "rnn.output and use the result of rnn(), or in a While, assign it to a variable."
+                f"{name} belongs to a recurrent block or a loop, and has no value outside it. "
+                "Pass it to rnn.output and use the result of rnn(), or in a While, assign it to "
+                "an outer variable."
             )
         raise ValueError(f"This program has no variable named {name}. Is it from another program?")
 
@@ -107,7 +108,7 @@ class Program:
         self.open_block = self.blocks[index]
 
     def _lr_schedule_guard(self, is_with_opt: bool = False) -> AbstractContextManager[None]:
-        """Programs compute their own rates under this. What needs no rate skips those layers anyway."""
+        """Programs compute their own rates under this. A run that needs no rate skips them."""
         return nullcontext()
 
     def block(self, index: int) -> Block:

@@ -278,7 +278,7 @@ class DecayedAdagrad(Optimizer):
 
 
 class Adadelta(Optimizer):
-    """Like Paddle's, it ignores the learning rate, and its mean of squared steps includes this one."""
+    """Like Paddle's, it ignores the rate, and its mean of squared steps includes this one."""
 
     def __init__(
         self,

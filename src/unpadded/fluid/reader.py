@@ -116,7 +116,7 @@ class DataLoader:
         ]
         if len(tensors) != len(self.feed_list):
             raise ValueError(
-                f"A batch has {len(tensors)} fields, but feed_list has {len(self.feed_list)} variables."
+                f"A batch has {len(tensors)} fields, but feed_list has {len(self.feed_list)}."
             )
         return {v.name: tensor for v, tensor in zip(self.feed_list, tensors, strict=True)}
 

@@ -1,4 +1,4 @@
-"""A translation decoder: an LSTM encoder, then While, beam_search, Switch and beam_search_decode."""
+"""Translation: an LSTM encoder, then While, beam_search, Switch and beam_search_decode."""
 
 WORDS, WIDTH, BEAM, END, LONGEST = 6, 3, 3, 2, 5
 

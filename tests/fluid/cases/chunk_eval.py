@@ -1,4 +1,4 @@
-"""chunk_eval in its four schemes, with an excluded type, on padded rows, and with nothing to find."""
+"""chunk_eval in its four schemes, with an excluded type, on padded rows, and with no chunks."""
 
 
 def batch(lengths, guess, truth):

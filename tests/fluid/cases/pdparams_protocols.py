@@ -24,7 +24,7 @@ def build(fluid):
                     pickle.dump(arrays, file, protocol)
 
     def loader(protocol):
-        # Python 3.7 can neither write nor read protocol 5, so there the file of protocol 4 stands in.
+        # Python 3.7 can neither write nor read protocol 5, so there protocol 4 stands in.
         name = f"protocol{min(protocol, pickle.HIGHEST_PROTOCOL)}"
         return lambda exe, root: fluid.load(main, join(root, name), exe)
 

@@ -26,7 +26,7 @@ _LISTS = {torch.float32: "fp32_values", torch.int32: "int32_values", torch.int64
 
 
 def to_desc(program: Program, feeds: Sequence[str], fetches: Sequence[str]) -> BlockDesc:
-    """The forward pass from `feeds` to `fetches`. The variables to store with it are persistable."""
+    """The forward pass from `feeds` to `fetches`. What to store with it is persistable."""
     block = program.global_block()
     operators, stored, _ = prune(program, for_inference(block.ops), feeds, fetches, False)
     exporter, desc = _Exporter(program), BlockDesc()

@@ -30,7 +30,7 @@ def save_inference_model(
     export_for_deployment: bool = True,
     program_only: bool = False,
 ) -> list[str]:
-    """Saves what leads from the feeds to the targets, with dropout off. Returns the targets' names."""
+    """Saves what leads from the feeds to the targets, with dropout off. Returns their names."""
     program = plain_program(main_program)
     feeds, fetches = (
         [*map(name_of_variable, [given] if isinstance(given, (str, Variable)) else given)]

@@ -141,7 +141,7 @@ def batch_norm(
     do_model_average_for_mean_and_var: bool = True,
     use_global_stats: bool = False,
 ) -> Variable:
-    """Unlike torch's, the moving variance is the biased one, and `momentum` weighs the old value."""
+    """Unlike torch's, the moving variance is biased, and `momentum` weighs the old value."""
     refuse("batch_norm", data_layout=data_layout != "NCHW")
     layer = Layer("batch_norm", name)
     x = layer.variable(input)
@@ -201,7 +201,7 @@ def im2sequence(
     out_stride: Pair = 1,
     name: str | None = None,
 ) -> Variable:
-    """A sequence for each image, with a token for each window. `padding` is up, left, down, right."""
+    """A sequence for each image, and a token for each window. `padding`: up, left, down, right."""
     refuse("im2sequence", input_image_size=input_image_size is not None)
     paddings = (_pair(padding) * 2)[:4]
     return apply(

@@ -108,7 +108,7 @@ def case(
     default: Callable[[], Any] | None = None,
     name: str | None = None,
 ) -> Any:
-    """The result of the first function whose condition holds. The last one is the default's default."""
+    """The result of the first function whose condition holds. Without `default`, the last is it."""
     (pred, function), *rest = pred_fn_pairs
     if not rest and default is None:
         return function()

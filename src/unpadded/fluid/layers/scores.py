@@ -59,7 +59,7 @@ def auc(
     topk: int = 1,
     slide_steps: int = 1,
 ) -> tuple[Variable, Variable, list[Variable]]:
-    """The area under the ROC curve over all runs, and over the last `slide_steps`; and the counts."""
+    """The area under the ROC curve of all runs, that of the last `slide_steps`, and the counts."""
     refuse("auc", curve=curve != "ROC")
     layer, bins = Layer("auc"), num_thresholds + 1
     recent, overall = ((1 + slide_steps) * bins + 1,), (1, bins)
@@ -78,7 +78,7 @@ def auc(
 def _auc(
     probs: Tensor, label: Tensor, *old: Tensor, num_thresholds: int = 4095, slide_steps: int = 1
 ) -> tuple[Tensor, ...]:
-    """With `slide_steps`, the counts are a ring of histograms, their sum, and the number of runs."""
+    """With `slide_steps`, the counts are a ring of histograms, their sum, and a count of runs."""
     bins, chances = num_thresholds + 1, probs.detach()[:, -1]
     if ((chances < 0) | (chances > 1)).any():
         raise ValueError("auc takes probabilities, but one is outside [0, 1].")

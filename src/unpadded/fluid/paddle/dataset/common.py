@@ -28,8 +28,8 @@ def cached(folder: str, name: str) -> str:
         if path.is_file():
             return str(path)
     raise FileNotFoundError(
-        f"{paths[0]} is missing, and unpadded.fluid downloads nothing. Copy it from a machine where "
-        "Paddle has fetched it, or set paddle.dataset.common.DATA_HOME to the folder that has it."
+        f"{paths[0]} is missing, and unpadded.fluid downloads nothing. Copy it from a machine "
+        "where Paddle has fetched it, or set paddle.dataset.common.DATA_HOME to another folder."
     )
 
 
