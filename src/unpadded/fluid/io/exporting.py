@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from unpadded.fluid.layers.arrays import empty_array
 from unpadded.fluid.layers.inputs import unwritten
 from unpadded.fluid.layers.loops import run_if, run_while
 from unpadded.fluid.layers.step import Signature, run_static
-from unpadded.fluid.op_types import BY_KERNEL, Slot
+from unpadded.fluid.op_types import BY_KERNEL, BY_NAME, Slot
 from unpadded.fluid.operators import Operator, for_inference
 from unpadded.fluid.plan import prune
 from unpadded.fluid.unique_name import UniqueNameGenerator
@@ -63,6 +64,8 @@ class _Exporter:
         for operator in operators:
             if operator.body is not None:
                 self._nested(desc, operator, operator.body, visible)
+            elif operator.kernel is BY_NAME["log_softmax"].kernel:
+                _log_softmax(desc, operator, self._stems("op"))
             elif operator.kernel not in (empty_array, unwritten):
                 desc.ops.append(self._plain(desc, operator))
         return desc
@@ -120,6 +123,15 @@ class _Exporter:
         unfold(rnn, desc, stem)
 
 
+def _log_softmax(desc: BlockDesc, operator: Operator, stem: str) -> None:
+    """Paddle 1.8 has no such operator, and the log of its softmax can underflow."""
+    new, x = partial(desc.declare, stem), str(operator.inputs[0])
+    along = {"dim": (operator.attrs.get("axis", -1),), "keep_dim": True}
+    x = desc.emit("elementwise_sub", new(), X=x, Y=desc.emit("reduce_max", new(), along, X=x))
+    total = desc.emit("reduce_sum", new(), along, X=desc.emit("exp", new(), X=x))
+    desc.emit("elementwise_sub", operator.outputs[0], X=x, Y=desc.emit("log", new(), X=total))
+
+
 def _recurrent(
     outer: BlockDesc,
     block: BlockDesc,
@@ -161,7 +173,9 @@ def _by_slot(slots: Sequence[Slot], names: Sequence[str | None]) -> Iterator[tup
 
 
 def _as_paddle_keeps(type: str, attrs: dict[str, Any]) -> dict[str, Any]:
-    """A float attribute has 32 bits, so constants that need more are also written as text."""
+    if type == "strided_slice":  # Paddle crashes without these
+        attrs["infer_flags"] = (1,) * len(attrs["axes"])
+    # A float attribute has 32 bits, so constants that may need more are written as text.
     if type == "fill_constant":
         value = attrs["value"]
         attrs.update(value=float(value), str_value=repr(value) if math.isfinite(value) else "")
