@@ -7,13 +7,14 @@ that rows, tokens and sequences agree in number whichever of them a layer pairs 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import NamedTuple
 
 import torch
 
 from unpadded.fluid.operators import KERNEL_ERRORS, Operator
 from unpadded.fluid.values import Value, levels_of, nest, rows_of
-from unpadded.fluid.variable import Spec
+from unpadded.fluid.variable import Spec, Variable
 
 _MOST_ROWS = 4096
 
@@ -25,21 +26,33 @@ class _Sizes(NamedTuple):
     other_axes: int
 
 
-def infer(operator: Operator, inputs: Sequence[Spec | None]) -> list[Spec]:
+def infer(operator: Operator, inputs: Sequence[Variable | None]) -> list[Spec]:
+    declared = [None if v is None else v.spec for v in inputs]
     errors = []
-    for sizes in _attempts([spec for spec in inputs if spec]):
-        try:
-            # A layer may draw random numbers, and building it must not move the generator.
-            with torch.no_grad(), torch.random.fork_rng(devices=[]):
-                small, large = (
-                    operator.compute([spec and _sample(spec, size) for spec in inputs])
-                    for size in sizes
-                )
-        except KERNEL_ERRORS as error:
-            errors.append(error)
-        else:
-            return [_common(a, b) for a, b in zip(small, large, strict=True)]
-    raise operator.failure(errors[0], [spec and str(spec) for spec in inputs]) from None
+    variants = dict.fromkeys([(*declared,), (*map(_as_ids, inputs),)])
+    # Zeros are valid ids, and ones are valid divisors.
+    for specs, fill in product(variants, (0, 1)):
+        for sizes in _attempts([spec for spec in specs if spec]):
+            try:
+                # A layer may draw random numbers, and building it must not move the generator.
+                with torch.no_grad(), torch.random.fork_rng(devices=[]):
+                    small, large = (
+                        operator.compute([spec and _sample(spec, size, fill) for spec in specs])
+                        for size in sizes
+                    )
+            except KERNEL_ERRORS as error:
+                errors.append(error)
+            else:
+                return [_common(a, b) for a, b in zip(small, large, strict=True)]
+    raise operator.failure(errors[0], [spec and str(spec) for spec in declared]) from None
+
+
+def _as_ids(variable: Variable | None) -> Spec | None:
+    """`layers.data` checks no feed, so labels that are declared as floats may be fed as int64."""
+    if variable is None:
+        return None
+    is_loose = variable.is_data and not variable.checks_feed
+    return variable.spec._replace(dtype=torch.int64) if is_loose else variable.spec
 
 
 def _attempts(inputs: Sequence[Spec]) -> Iterator[tuple[_Sizes, _Sizes]]:
@@ -50,11 +63,13 @@ def _attempts(inputs: Sequence[Spec]) -> Iterator[tuple[_Sizes, _Sizes]]:
             yield _Sizes(5, size), _Sizes(7, size)
     for size in {size for spec in inputs for size in spec.shape[:2] if 0 < size <= _MOST_ROWS}:
         yield _Sizes(size, 5), _Sizes(size, 7)
+    if any(spec.shape[1:].count(-1) in (1, 2) for spec in inputs):  # an image that windows must fit
+        yield _Sizes(1, 64), _Sizes(2, 128)
 
 
-def _sample(spec: Spec, sizes: _Sizes) -> Value:
+def _sample(spec: Spec, sizes: _Sizes, fill: int) -> Value:
     shape = [size if size >= 0 else sizes[axis > 0] for axis, size in enumerate(spec.shape)]
-    rows = torch.zeros((), dtype=spec.dtype, device="cpu").expand(shape)
+    rows = torch.full((), fill, dtype=spec.dtype, device="cpu").expand(shape)
     return nest(rows, [torch.arange(shape[0] + 1) for _ in range(spec.lod_level)])
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from unpadded.fluid import unique_name
+from unpadded.fluid.averaging import ModelAverage as ModelAverage
 from unpadded.fluid.backward import Names, append_backward
 from unpadded.fluid.building import Layer, persistable
 from unpadded.fluid.clip import GradientClipBase, GradientClipByGlobalNorm
@@ -75,7 +76,9 @@ class Optimizer(ABC):
         for parameter, gradient in self._clipped(pairs):
             layer = Layer(type(self).__name__.lower(), role="optimize")
             if decay := parameter.regularizer or self.regularization:
-                (gradient,) = layer.emit(decay, [gradient, parameter], specs=[gradient.spec])
+                (gradient,) = layer.emit(
+                    decay, [gradient, parameter], lod="keep", specs=[gradient.spec]
+                )
             state = [parameter, *self._state(parameter)]
             attrs = {"scale": parameter.optimize_attr["learning_rate"]}
             layer.emit(self._step, [gradient, rate, *state], attrs, lod="drop", into=state)
@@ -231,6 +234,102 @@ class Adam(Optimizer):
         power2.mul_(self._beta2)
 
 
+class Adamax(Optimizer):
+    def __init__(
+        self,
+        learning_rate: float | Variable = 0.001,
+        beta1: float = 0.9,
+        beta2: float = 0.999,
+        epsilon: float = 1e-8,
+        **common: Any,
+    ) -> None:
+        super().__init__(learning_rate, **common)
+        self._beta1, self._beta2, self._epsilon = beta1, beta2, epsilon
+
+    def _state(self, parameter: Variable) -> list[Variable]:
+        moments = [self._accumulator(parameter, kind) for kind in ("moment", "inf_norm")]
+        return [*moments, self._accumulator(parameter, "beta1_pow_acc", self._beta1, (1,))]
+
+    def _update(self, parameter: Tensor, gradient: Tensor, rate: Tensor, *state: Tensor) -> None:
+        mean, largest, power = state
+        mean.lerp_(gradient, 1 - self._beta1)
+        largest.mul_(self._beta2).add_(self._epsilon).clamp_(min=gradient.abs())
+        parameter.addcdiv_(mean * (rate / (1 - power)), largest, value=-1)
+        power.mul_(self._beta1)
+
+
+class DecayedAdagrad(Optimizer):
+    def __init__(
+        self,
+        learning_rate: float | Variable,
+        decay: float = 0.95,
+        epsilon: float = 1e-6,
+        **common: Any,
+    ) -> None:
+        super().__init__(learning_rate, **common)
+        self._decay, self._epsilon = decay, epsilon
+
+    def _state(self, parameter: Variable) -> list[Variable]:
+        return [self._accumulator(parameter, "moment")]
+
+    def _update(self, parameter: Tensor, gradient: Tensor, rate: Tensor, *state: Tensor) -> None:
+        square = state[0].lerp_(gradient.square(), 1 - self._decay)
+        parameter.sub_(rate * gradient / (square.sqrt() + self._epsilon))
+
+
+class Adadelta(Optimizer):
+    """Like Paddle's, it ignores the rate, and its mean of squared steps includes this one."""
+
+    def __init__(
+        self,
+        learning_rate: float | Variable,
+        epsilon: float = 1e-6,
+        rho: float = 0.95,
+        **common: Any,
+    ) -> None:
+        super().__init__(learning_rate, **common)
+        self._epsilon, self._rho = epsilon, rho
+
+    def _state(self, parameter: Variable) -> list[Variable]:
+        return [self._accumulator(parameter, f"_avg_squared_{of}") for of in ("grad", "update")]
+
+    def _update(self, parameter: Tensor, gradient: Tensor, rate: Tensor, *state: Tensor) -> None:
+        gradients, updates = state
+        gradients.lerp_(gradient.square(), 1 - self._rho)
+        scaled = gradient / (gradients + self._epsilon).sqrt()
+        updates.lerp_(scaled.square() * (updates + self._epsilon), 1 - self._rho)
+        parameter.addcmul_(scaled, (updates + self._epsilon).sqrt(), value=-1)
+
+
+class RMSProp(Optimizer):
+    """Unlike torch's, it adds `epsilon` under the root, and its momentum holds the rate."""
+
+    def __init__(
+        self,
+        learning_rate: float | Variable,
+        rho: float = 0.95,
+        epsilon: float = 1e-6,
+        momentum: float = 0.0,
+        centered: bool = False,
+        **common: Any,
+    ) -> None:
+        super().__init__(learning_rate, **common)
+        self._rho, self._epsilon, self._momentum, self._centered = rho, epsilon, momentum, centered
+
+    def _state(self, parameter: Variable) -> list[Variable]:
+        return [self._accumulator(parameter, k) for k in ("momentum", "mean_square", "mean_grad")]
+
+    def _update(self, parameter: Tensor, gradient: Tensor, rate: Tensor, *state: Tensor) -> None:
+        velocity, square, mean = state
+        spread = square.lerp_(gradient.square(), 1 - self._rho)
+        if self._centered:
+            spread = spread - mean.lerp_(gradient, 1 - self._rho).square()
+        velocity.mul_(self._momentum).addcdiv_(rate * gradient, (spread + self._epsilon).sqrt())
+        parameter.sub_(velocity)
+
+
+AdamaxOptimizer, DecayedAdagradOptimizer = Adamax, DecayedAdagrad
+AdadeltaOptimizer, RMSPropOptimizer = Adadelta, RMSProp
 SGDOptimizer, MomentumOptimizer, AdagradOptimizer, AdamOptimizer = SGD, Momentum, Adagrad, Adam
 
 __getattr__ = unsupported_names(__name__)
