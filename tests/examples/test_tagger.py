@@ -64,6 +64,7 @@ def test_tagger_learns_a_tiny_treebank(load, treebank, capsys, layers):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_tagger_is_as_accurate_in_onnx(load, treebank, capsys, tmp_path):
     load("tagger").main([treebank, treebank, "--epochs", "3", "--onnx", str(tmp_path / "t.onnx")])
     *_, trained, exported = re.findall(r"accuracy ([\d.]+)%", capsys.readouterr().out)
@@ -86,6 +87,7 @@ def torchrun(*arguments):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+@pytest.mark.slow
 def test_run_that_loses_a_worker_ends_with_the_weights_of_an_unbroken_one(tmp_path):
     treebank, doomed = tmp_path / "four.conllu", tmp_path / "doomed.py"
     treebank.write_text("".join(map(block, SENTENCES[1:2] * 3 + SENTENCES[:1])), encoding="utf-8")

@@ -1,6 +1,7 @@
 """Each way to turn a model into a graph, as a function from the model to what runs that graph."""
 
 import io
+import zlib
 
 import pytest
 import torch
@@ -107,7 +108,13 @@ def assert_same(graph, model, inputs):
 
 
 ROADS = {"compile": compiled, "export": exported, "onnx": as_onnx}
-each_road = pytest.mark.parametrize("road", ROADS)
+
+
+def each_road(test):
+    """A run that leaves out the slow takes one road, which the test's name picks."""
+    quick = [*ROADS][zlib.crc32(test.__name__.encode()) % len(ROADS)]
+    marked = [pytest.param(road, marks=[pytest.mark.slow] * (road != quick)) for road in ROADS]
+    return pytest.mark.parametrize("road", marked)(test)
 
 
 def one_road_each(*cases):

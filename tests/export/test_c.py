@@ -202,6 +202,7 @@ ARM = ["aarch64-linux-gnu-gcc", "-static"], ["qemu-aarch64"]
         ("neoverse-n1", *ARM),
     ],
 )
+@pytest.mark.slow
 def test_two_exports_link_into_one_program(cpu, compiler, emulator, tmp_path):
     if not all(map(shutil.which, [compiler[0], *emulator])):
         pytest.skip(f"needs {compiler[0]} {' '.join(emulator)}")

@@ -74,7 +74,9 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [pytest.param(c, marks=[pytest.mark.slow] * (c != "floats")) for c in CASES]
+)
 def test_operations(case):
     function, draw = CASES[case]
     model = Model(lambda _, *xs: up.scan(lambda x, _: (function(*x), None), xs, None)[0])

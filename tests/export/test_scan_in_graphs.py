@@ -45,6 +45,19 @@ def encoder(**options):
     return Model(encode, cell=up.nn.LayerNormGRUCell(4, 8))
 
 
+@each_road
+def test_a_matrix_state_with_empty_sequences_and_a_static(road):
+    def run(self, x, lengths):
+        def step(x, memory, gain):
+            memory = 0.9 * memory + x.unsqueeze(1) * (x * gain).unsqueeze(2)
+            return (memory * x.unsqueeze(1)).sum(2).tanh(), memory
+
+        xs, init = self.widen(Ragged.from_padded(x, lengths)), x.new_zeros(x.shape[0], 32, 32)
+        return up.scan(step, xs, init, static=x[:, 0, :1])[0].sum(1)
+
+    assert_holds_for_other_lengths(road, Model(run, widen=nn.Linear(4, 32)))
+
+
 @one_road_each(*CELLS)
 def test_every_cell(case, road):
     cell, reverse = CELLS[case](4, 8), [*CELLS].index(case) % 2
@@ -259,6 +272,7 @@ def test_a_strict_export():
     assert_same(exported(model, padded(EXAMPLE), strict=True), model, padded(OTHERS[0]))
 
 
+@pytest.mark.slow
 def test_another_process_runs_and_aot_inductor_compiles_an_export(tmp_path):
     model, example, other = encoder(), padded(EXAMPLE), padded(OTHERS[0])
     program = torch.export.export(model, example, dynamic_shapes=any_size(example))

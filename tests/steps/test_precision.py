@@ -72,8 +72,8 @@ def test_it_is_checked_decoded_and_frozen_like_any_compiled_step():
     with pytest.raises(AssertionError):
         up.check(narrow, tokens, init, tolerance=1e-5)
     up.check(narrow.freeze(), tokens, init, against=exact)
-    written = up.generate(narrow, tokens[:, 0], init, max_length=5)
+    written = up.generate(narrow, tokens[:, 0], init, max_length=5, eos=0)
     assert (
         written.tolist()
-        == up.generate(narrow, tokens[:, 0], init, max_length=5, backend="torch").tolist()
+        == up.generate(narrow, tokens[:, 0], init, max_length=5, eos=0, backend="torch").tolist()
     )
