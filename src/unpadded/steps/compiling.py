@@ -12,9 +12,11 @@ from types import FrameType
 import torch
 
 from unpadded import _torch
+from unpadded.steps.progress import ProgressLine
 
 # Nodes are interned, and observing a step patches torch: one thread compiles at a time.
 lock = _torch.lock_that_survives_fork()
+_progress = ProgressLine()
 
 
 @contextmanager
@@ -23,6 +25,7 @@ def compiling() -> Iterator[None]:
     with (
         _interruptible(),
         lock,
+        _progress.showing(),
         _torch.without_saved_tensor_hooks(),
         _torch.without_transforms(),
         torch.inference_mode(False),
