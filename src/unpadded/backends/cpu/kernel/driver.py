@@ -5,9 +5,10 @@
 
 from __future__ import annotations
 
+import torch
+
 from unpadded.backends.cpu.codegen import INT, POINTER, RANGE_BODY, TYPES, Function, Module, Value
 from unpadded.backends.cpu.kernel.frame import Frame, Header, Progress, Span, Status, Workspace
-from unpadded.backends.cpu.kernel.nests import in_vectors
 from unpadded.backends.cpu.kernel.phases import emit_phase, starts_itself, total_buffer
 from unpadded.backends.cpu.kernel.segments import emit_segments, run_segments
 from unpadded.backends.cpu.kernel.weights import pack_weights
@@ -15,7 +16,6 @@ from unpadded.backends.cpu.plan import SEGMENT_ROWS, STEP_ROWS, KernelPlan
 from unpadded.backends.cpu.plan.statements import KernelPhase, Result
 from unpadded.backends.cpu.runtime.team import emit_members, run_team
 from unpadded.backends.cpu.target import Target
-from unpadded.compiler.ir import Node
 
 _SHARE = 2**14  # the elements of a total that one thread adds up at a time
 
@@ -31,6 +31,8 @@ class _Kernel:
         self.phases = {p: emit_phase(self.module, plan, self.workspace, p) for p in KernelPhase}
         if plan.is_by_segment:
             self.segments = emit_segments(self.module, plan, self.workspace, self.phases)
+        dtypes = dict.fromkeys(node.dtype for node in plan.own_totals)
+        self.adders = {dtype: _emit_adder(self.module, dtype).name for dtype in dtypes}
         self._emit_run(name, self._emit_parts(), self._emit_join())
 
     def _frame(self, f: Function) -> Frame:
@@ -149,7 +151,7 @@ class _Kernel:
         run(KernelPhase.AFTER, first, last)
         for node, place in self.plan.tile_totals.items():
             share = frame.buffer(place, part)
-            _add(f, node, total_buffer(frame, node, part), share, node.size)
+            f.call(self.adders[node.dtype], total_buffer(frame, node, part), share, 0, node.size)
             f.fill_with_zeros(share, node.nbytes)
         return reach.value
 
@@ -159,23 +161,19 @@ class _Kernel:
         frame = self._frame(f)
         with f.loop(f.args[1], start=f.args[0]) as share, f.loop(frame.parts, start=1) as part:
             for node, place in self.plan.own_totals.items():
-                offset, (whole, rest) = (
-                    share * (_SHARE * node.dtype.itemsize),
-                    divmod(node.size, _SHARE),
-                )
-                ends = (frame.buffer(self.plan.memory.places[node]), frame.buffer(place, part))
-                for is_due, count in (
-                    (share < whole, _SHARE * bool(whole)),
-                    (share.eq(whole), rest),
-                ):
-                    with f.when(is_due):
-                        _add(f, node, ends[0] + offset, ends[1] + offset, count)
+                ends = frame.buffer(self.plan.memory.places[node]), frame.buffer(place, part)
+                start = share * _SHARE
+                f.call(self.adders[node.dtype], *ends, start, (start + _SHARE).at_most(node.size))
         return f
 
 
-def _add(f: Function, node: Node, total: Value, share: Value, count: int) -> None:
-    def add(index: Value | int, lanes: int) -> None:
-        type, offset = TYPES[node.dtype].times(lanes), index * node.dtype.itemsize
-        (total + offset).store((total + offset).load(type) + (share + offset).load(type))
-
-    in_vectors(f, count, f.target.lanes(node.dtype.itemsize), add)
+def _emit_adder(module: Module, dtype: torch.dtype) -> Function:
+    """`total[start:stop] += share[start:stop]`. A loop for each of many totals would slow LLVM."""
+    f = module.function(f"add_{TYPES[dtype]}", POINTER, POINTER, INT, INT)
+    (total, share, start, stop), widest = f.args, f.target.lanes(dtype.itemsize)
+    middle = (stop & -widest).at_least(start)
+    for first, last, lanes in ((start, middle, widest), (middle, stop, 1)):
+        with f.loop(last, start=first, step=lanes) as index:
+            type, offset = TYPES[dtype].times(lanes), index * dtype.itemsize
+            (total + offset).store((total + offset).load(type) + (share + offset).load(type))
+    return f
