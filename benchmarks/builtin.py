@@ -10,9 +10,9 @@ import unpadded as up
 from benchmarks import passes
 from benchmarks.cells import LSTM
 from benchmarks.passes import MODES, Forward, race_passes
-from benchmarks.report.table import Row, Table, speed_up_row
+from benchmarks.report.table import Row, Table, duration, speed_up_row
 from benchmarks.timing import Effort
-from benchmarks.workloads import WORKLOADS, Workload, equal_lengths
+from benchmarks.workloads import BATCHED, WORKLOADS, Workload, equal_lengths
 
 # How many times faster than the built-in layer: in training, and in inference.
 TARGETS = {
@@ -22,8 +22,8 @@ TARGETS = {
     "series": (2.8, 2.4),
     "single": (1.1, 1.0),
 }
-NEAR_THE_FLOOR = 1.25  # a time within this factor of the matmuls alone meets any of those
-_RAGGED_COLUMNS = ("Case", "unpadded", "Packed", "Padded", "Matmuls alone", "Speed-up")
+SHARES_OF_THE_PEAK = {"words": 0.8, "chars": 0.72, "spelling": 0.55, "series": 0.6}
+_RAGGED_COLUMNS = ("Case", "unpadded", "Packed", "Padded", "Speed-up")
 
 _EQUAL = {
     "64 x 16 steps, width 256": equal_lengths(16, 64, 256),
@@ -52,6 +52,38 @@ def lstm(effort: Effort) -> Table:
     return Table(_RAGGED_COLUMNS, [row for row, _ in results], bars)
 
 
+def peak(effort: Effort) -> Table:
+    rows = []
+    for name, target in SHARES_OF_THE_PEAK.items():
+        width, drawn = WORKLOADS[name].width, list(map(WORKLOADS[name].draw, effort.seeds))
+        cell, layer = LSTM(width, width), nn.LSTM(width, width)
+        batches = [{"ours": passes.scanned(cell, torch.randn(sum(n), width), n)} for n in drawn]
+        for mode, is_training in MODES.items():
+            spin = passes.at_the_peak(layer, sum(map(sum, drawn)), is_training)
+            ours, least = race_passes(batches, is_training, effort, peak=spin).values()
+            figures = [duration(ours), duration(least), f"{least / ours:.0%}"]
+            rows.append(Row(f"{name}, {mode}", figures, f"≥ {target:.0%}", least >= target * ours))
+    return Table(["Case", "unpadded", "At the peak", "Share"], rows)
+
+
+def bfloat16(effort: Effort) -> Table:
+    rows = []
+    for name, workload in BATCHED.items():
+        lengths, cell = workload.draw(effort.first_seed), LSTM(workload.width, workload.width)
+        xs, state = torch.randn(sum(lengths), workload.width), cell.init_state(1, torch.float32)
+        batch = {
+            precision: passes.scanned(
+                cell, xs, lengths, up.compile(cell, xs[:1], state, precision=precision)
+            )
+            for precision in ("bfloat16", "float32")
+        }
+        narrow, full = race_passes([batch], True, effort).values()
+        rows.append(
+            speed_up_row(name, [narrow, full], full / narrow, 1.4 if name == "words" else 1)
+        )
+    return Table(["Workload", "bfloat16", "float32", "Speed-up"], rows)
+
+
 def layers(effort: Effort) -> Table:
     rows = []
     for kind in ("LSTM", "GRU"):
@@ -67,7 +99,7 @@ def equal(effort: Effort) -> Table:
 
 
 def tiny(effort: Effort) -> Table:
-    return _on_equal_lengths(_TINY, 1, effort)
+    return _on_equal_lengths(_TINY, 1.5, effort)
 
 
 def _on_ragged(
@@ -81,16 +113,12 @@ def _on_ragged(
                 "ours": ours(xs, lengths),
                 "packed": passes.packed_layer(builtin, xs, lengths),
                 "padded": passes.padded_layer(builtin, xs, lengths),
-                "matmuls": passes.matmuls_alone(builtin, xs),
             }
         )
     for (mode, is_training), target in zip(MODES.items(), TARGETS[name], strict=True):
         took = race_passes(batches, is_training, effort)
         speed_up = min(took["packed"], took["padded"]) / took["ours"]
-        row = speed_up_row(f"{name}, {mode}", list(took.values()), speed_up, target)
-        if not row.is_met and took["ours"] <= NEAR_THE_FLOOR * took["matmuls"]:
-            row = row._replace(target=f"{row.target}, or near the matmuls", is_met=True)
-        yield row, speed_up
+        yield speed_up_row(f"{name}, {mode}", list(took.values()), speed_up, target), speed_up
 
 
 def _on_equal_lengths(workloads: Mapping[str, Workload], target: float, effort: Effort) -> Table:

@@ -15,16 +15,18 @@ import torch
 from torch import Tensor, nn
 
 import unpadded as up
-from benchmarks import passes
+from benchmarks import passes, shapes
 from benchmarks.cells import LSTM, Pair
-from benchmarks.report.table import NOT_MEASURED, Row, Table, duration, megabytes, times
+from benchmarks.report.table import NOT_MEASURED, Row, Table, duration, megabytes, ratio_row
 from benchmarks.timing import Effort, Run, in_fresh_process, race
 from benchmarks.workloads import BATCHED, Workload, equal_lengths
 
 OVER_THE_OUTPUT, WITHOUT_OUTPUT, MOST_GROWTH = 1.25, 0.25, 12
 # Batches are enlarged until they dwarf the allocator's noise. Packed training is too slow for more.
 _TRAINING_FACTOR, _INFERENCE_FACTOR = 2, 32
+_UNEVEN, _EVEN = [16_000, *[16] * 1000], [32] * 1000
 _UNSUPPORTED = Table(["Case", "Memory"], [Row("Any system but Linux", [NOT_MEASURED])])
+_ratio_row = partial(ratio_row, spell=megabytes)
 
 Prepare = Callable[[Tensor, list[int]], Run]
 
@@ -52,6 +54,10 @@ def peak(effort: Effort) -> Table:
         if name == "series":
             ours = _bytes(_final_state_only, larger, effort)
             rows.append(_ratio_row(f"{name}, no `y`, against its size", ours, ys, WITHOUT_OUTPUT))
+    ours, chunked = (in_fresh_process(_matrix_bytes, who) for who in ("ours", "yardstick"))
+    rows.append(_ratio_row("A matrix state, training, against chunks", ours, chunked, 1.5))
+    uneven, even = (in_fresh_process(_checkpointed_bytes, n) for n in (_UNEVEN, _EVEN))
+    rows.append(_ratio_row("`checkpoint=16`, uneven against even lengths", uneven, even, 1.5))
     return Table(["Case", "unpadded", "Yardstick", "Ratio"], rows)
 
 
@@ -65,20 +71,13 @@ def growth(effort: Effort) -> Table:
         seconds = in_fresh_process(_race_sizes, grown, base, effort)
         grown_bytes = _bytes(_training, grown, effort)
         rows += [
-            _ratio_row(f"{label}: time", *seconds, MOST_GROWTH, duration),
+            _ratio_row(f"{label}: time", *seconds, MOST_GROWTH, spell=duration),
             _ratio_row(f"{label}: memory", grown_bytes, base_bytes, MOST_GROWTH),
         ]
     million, is_finite = in_fresh_process(_train_on_a_million_steps)
     figures = [f"{duration(million.seconds)}, {megabytes(million.nbytes)}", "", ""]
     rows.append(Row("One sequence of a million steps", figures, "finite gradients", is_finite))
     return Table(["Case", "Cost", "Before", "Ratio"], rows)
-
-
-def _ratio_row(
-    case: str, ours: float, other: float, limit: float, spell: Callable[[float], str] = megabytes
-) -> Row:
-    figures = [spell(ours), spell(other), times(ours / other)]
-    return Row(case, figures, f"≤ {limit}x", ours <= limit * other)
 
 
 def _training(xs: Tensor, lengths: list[int]) -> Run:
@@ -121,6 +120,26 @@ def _bytes_here(prepare: Prepare, workload: Workload, effort: Effort) -> int:
     # Compiling, and loading libraries, are not what is being measured.
     prepare(torch.randn(3, workload.width), [2, 1])()
     return _watch(_on_a_batch(prepare, workload, effort)).nbytes
+
+
+def _matrix_bytes(who: str) -> int:
+    small, large = (
+        shapes.matrix(shapes.remember, *size, 8, 128, 128)[who] for size in ((1, 64), (2, 1024))
+    )
+    passes.run([small], True)
+    return _watch(partial(passes.run, [large], True)).nbytes
+
+
+def _checkpointed_bytes(lengths: list[int]) -> int:
+    cell = LSTM(128, 128)
+
+    def train(xs: up.Ragged) -> None:
+        init = cell.init_state(len(xs), torch.float32)
+        up.scan(cell, xs, init, checkpoint=16, backend="native")[0].values.sum().backward()
+
+    small, large = (up.Ragged.from_lengths(torch.randn(sum(n), 128), n) for n in ([20, 1], lengths))
+    train(small)
+    return _watch(partial(train, large)).nbytes
 
 
 def _race_sizes(grown: Workload, base: Workload, effort: Effort) -> tuple[float, float]:

@@ -8,12 +8,12 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_sequence, pad_sequence
 
 import unpadded as up
-from benchmarks.timing import Effort, race
+from benchmarks.peak import multiply_adds
+from benchmarks.timing import Effort, Run, race
 
 Forward = Callable[[], Tensor]
 MODES = {"training": True, "inference": False}
@@ -28,11 +28,14 @@ def run(forwards: Sequence[Forward], is_training: bool) -> None:
 
 
 def race_passes(
-    batches: Sequence[Mapping[str, Forward]], is_training: bool, effort: Effort
+    batches: Sequence[Mapping[str, Forward]], is_training: bool, effort: Effort, **others: Run
 ) -> dict[str, float]:
-    """The seconds that each contestant takes for one batch, on average."""
+    """The seconds that each contestant takes for one batch, on average.
+
+    Each of the `others` stands for all the batches.
+    """
     runs = {name: partial(run, [b[name] for b in batches], is_training) for name in batches[0]}
-    return {name: seconds / len(batches) for name, seconds in race(runs, effort).items()}
+    return {name: seconds / len(batches) for name, seconds in race(runs | others, effort).items()}
 
 
 def trainable(tensor: Tensor) -> Tensor:
@@ -48,13 +51,13 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
 
 
-def scanned(cell: nn.Module, xs: Any, lengths: list[int]) -> Forward:
+def scanned(cell: nn.Module, xs: Any, lengths: list[int], compiled: Any = None) -> Forward:
     xs = map_tensors(trainable, xs)
 
     def forward() -> Tensor:
         ragged = map_tensors(lambda x: up.Ragged.from_lengths(x, lengths), xs)
         init = cell.init_state(len(lengths), torch.float32)
-        return up.scan(cell, ragged, init, backend="native")[0].values
+        return up.scan(compiled or cell, ragged, init, backend="native")[0].values
 
     return forward
 
@@ -75,10 +78,10 @@ def padded_layer(layer: nn.RNNBase, xs: Tensor, lengths: list[int]) -> Forward:
     return lambda: layer(padded)[0]
 
 
-def matmuls_alone(layer: nn.RNNBase, xs: Tensor) -> Forward:
-    """The layer's products on the real tokens, as if no step had to wait for the one before."""
-    weight = trainable(torch.cat([layer.weight_ih_l0, layer.weight_hh_l0], dim=1))
-    return partial(F.linear, trainable(torch.cat([xs, xs], dim=1)), weight)
+def at_the_peak(layer: nn.RNNBase, tokens: int, is_training: bool) -> Run:
+    """The layer's multiply-adds on the real tokens. A backward pass has twice as many again."""
+    weights = layer.weight_ih_l0.numel() + layer.weight_hh_l0.numel()
+    return multiply_adds(tokens * weights * (3 if is_training else 1))
 
 
 def python_loop(cell: nn.Module, xs: Any, lengths: list[int]) -> Forward:

@@ -9,12 +9,14 @@ from time import perf_counter
 from typing import NamedTuple
 
 import torch
+from torch import Tensor, nn
 
 from benchmarks.cells import CELLS
 from benchmarks.report.table import Row, Table, duration, times
 from benchmarks.timing import Effort, in_fresh_process
 
 LSTM_SECONDS, CELL_SECONDS, CACHE_SPEED_UP = 2, 6, 3
+_SUBSTEPS = (50, 200, 400)
 _WIDTH, _LENGTHS = 128, [9, 4, 6]
 
 
@@ -37,6 +39,39 @@ def measure(effort: Effort) -> Table:
         rows.append(Row(name, figures, f"≤ {limit} s, ≥ {CACHE_SPEED_UP}x", is_met))
     columns = ["Cell", "Import", "Cold call", "Cached call", "Cache's speed-up"]
     return Table(columns, rows)
+
+
+def substeps(effort: Effort) -> Table:
+    seconds = {count: in_fresh_process(_first_call_of_a_solver, count) for count in _SUBSTEPS}
+    rows, least = [], seconds[_SUBSTEPS[0]] / _SUBSTEPS[0]
+    for count, took in seconds.items():
+        figures = [duration(took), duration(took / count)]
+        rows.append(Row(str(count), figures, "no more than at first", took / count <= 1.1 * least))
+    return Table(["Substeps", "Cold call", "For each"], rows)
+
+
+def _first_call_of_a_solver(count: int) -> float:
+    from benchmarks.passes import scanned
+
+    cell = _Solver(count)
+    with tempfile.TemporaryDirectory() as os.environ["UNPADDED_CACHE_DIR"]:
+        start = perf_counter()
+        scanned(cell, torch.randn(sum(_LENGTHS), 32), _LENGTHS)().sum().backward()
+        return perf_counter() - start
+
+
+class _Solver(nn.Module):
+    def __init__(self, substeps: int) -> None:
+        super().__init__()
+        self.substeps, self.field = substeps, nn.Linear(32, 32)
+
+    def init_state(self, batch: int, dtype: torch.dtype) -> Tensor:
+        return torch.zeros(batch, 32, dtype=dtype)
+
+    def forward(self, x: Tensor, h: Tensor) -> tuple[Tensor, Tensor]:
+        for _ in range(self.substeps):
+            h = h + 0.01 * torch.tanh(self.field(h) + x)
+        return h, h
 
 
 def _first_call(name: str, cache: str) -> _Seconds:

@@ -1,6 +1,6 @@
 """What a section of the benchmarks finds, and how its figures are spelled."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 NOT_MEASURED = "not measured"
@@ -40,6 +40,13 @@ class Table(NamedTuple):
 def speed_up_row(case: str, seconds: Sequence[float], speed_up: float, target: float) -> Row:
     figures = [*map(duration, seconds), times(speed_up)]
     return Row(case, figures, f"≥ {target:.3g}x", speed_up >= target, speed_up < 1)
+
+
+def ratio_row(
+    case: str, ours: float, other: float, limit: float, spell: Callable[[float], str]
+) -> Row:
+    figures = [spell(ours), spell(other), times(ours / other)]
+    return Row(case, figures, f"≤ {limit:.3g}x", ours <= limit * other)
 
 
 def duration(seconds: float) -> str:
