@@ -81,6 +81,19 @@ def test_no_statement_visits_the_whole_buffer(update):
         assert max(s.write.layout.size for s in KernelPlan(loop).statements) < SLOTS
 
 
+def test_a_position_that_is_saved_as_checked_keeps_the_gradient_in_place():
+    def step(x, state):
+        line, at = state
+        y = x + 0.7 * line.gather(1, at)
+        return y, (line.scatter(1, at, y), (at + 1) % SLOTS)
+
+    xs, init = ragged(1, lengths=[9, 0, 70, 3]), (randn(4, SLOTS), torch.arange(4)[:, None])
+    assert_matches_reference(step, xs, init, backend="native")
+    program = up.compile(step, first_tokens(xs, init), init).binding.executable.program
+    plan = KernelPlan(program.backward((True, False, True)).loop)
+    assert max(s.write.layout.size for s in plan.statements) < SLOTS
+
+
 def test_the_last_of_two_writes_to_one_slot_wins():
     def step(x, line):
         return None, line.scatter(1, x.long() * 0 + 1, x)

@@ -181,8 +181,11 @@ def as_overwrite(node: Node) -> tuple[Node, Node, Node, int] | None:
         return None
     values, index = concat(parts), origins.args[1].args[1]
     found = base, values, index, node.inner
-    fits = (base.size, values.size) == (node.size, index.size * node.inner)
-    return found if fits and overwrite(*found) is node else None
+    if (base.size, values.size) != (node.size, index.size * node.inner):
+        return None
+    # An index that the forward pass has checked and saved is not checked again.
+    unchecked = {check_index(index, base.size // node.inner): index}
+    return found if substitute([overwrite(*found)], unchecked) == [node] else None
 
 
 def opaque(function: Opaque, args: Sequence[Node], size: int, dtype: torch.dtype) -> Node:
