@@ -33,6 +33,7 @@ TILE_ROWS = 6
 PANEL_VECTORS = 2
 _UNROLL = 4
 _DEPTH = 512  # the most terms that are summed in one pass, so that a panel stays in the cache
+_BAND_BLOCKS = 32  # of rows of `a`, which stay in the cache while all the panels go by
 _SHARE_OF_WORK = 2**15  # multiply-adds that repay handing them to another thread
 
 
@@ -126,17 +127,20 @@ def _emit_columns(module: Module, element: Type) -> Function:
     wider_strips = last - first - narrow * strips
     passes = (p.k + (_DEPTH - 1)) / _DEPTH
     depth = (p.k + passes - 1) / passes  # whatever the rows, so that a row's sums are its own
+    tall_rows, band = tall_blocks * tall, tall * _BAND_BLOCKS
 
-    with f.loop(p.k, step=depth) as term, f.loop(strips) as count:
+    with (
+        f.loop(p.k, step=depth) as term,
+        f.loop(tall_rows, step=band) as top,
+        f.loop(strips) as count,
+    ):
         strip = p.is_descending.ne(0).select(strips - 1 - count, count)
         panel = first + strip * narrow + strip.at_most(wider_strips)
         panels = (strip < wider_strips).select(narrow + 1, narrow)
         terms = (p.k - term).at_most(depth)
-        with f.loop((tall_blocks < blocks).select(2, 1)) as is_short:
-            start, stop = (
-                is_short * tall_blocks * tall,
-                is_short.eq(0).select(tall_blocks * tall, p.m),
-            )
+        bottom = (top + band).at_most(tall_rows)
+        with f.loop((bottom.eq(tall_rows) & (tall_rows < p.m)).select(2, 1)) as is_short:
+            start, stop = is_short.eq(0).select(top, bottom), is_short.eq(0).select(bottom, p.m)
             for (rows, width), tile in tiles.items():
                 with f.when(((tall - is_short) * 8 + panels).eq(rows * 8 + width)):
                     f.call(tile.name, record, start, stop, panel, term, terms)
