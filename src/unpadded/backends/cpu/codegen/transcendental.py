@@ -53,7 +53,7 @@ def _signed_like(result: Value, x: Value) -> Value:
     return result.intrinsic("copysign", x)
 
 
-def _reduce(x: Value) -> tuple[Value, Value]:
+def _reduce(x: Value, degree: int = 0) -> tuple[Value, Value]:
     """`n` and `p` with `exp(x) = 2**n * (1 + p)`. The low bits of `n` hold its biased exponent."""
     form = _FORMATS[x.type.bits]
     # Adding this number leaves no room for a fraction, and so rounds to a whole number.
@@ -61,10 +61,13 @@ def _reduce(x: Value) -> tuple[Value, Value]:
     shifted = x.fma(1 / _LN2, shifter)
     n = shifted - shifter
     r = n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
-    # In powers of the square, which halves the chain that a step has to wait for.
-    series, square = _exp_series(form.exp_degree), r * r
-    pairs = [polynomial(r, series[at : at + 2]) for at in range(0, len(series), 2)]
-    return _bits(shifted), square.fma(polynomial(square, pairs), r)
+    return _bits(shifted), (r * r).fma(_in_pairs(r, _exp_series(degree or form.exp_degree)), r)
+
+
+def _in_pairs(x: Value, coefficients: Sequence[float]) -> Value:
+    """A polynomial in powers of the square, which halves the chain that a step has to wait for."""
+    pairs = [polynomial(x, coefficients[at : at + 2]) for at in range(0, len(coefficients), 2)]
+    return polynomial(x * x, pairs)
 
 
 @functools.cache
@@ -118,16 +121,25 @@ def tanh(x: Value) -> Value:
     return _signed_like(grown / (grown + 2), x)
 
 
-def log(x: Value) -> Value:
+def _mantissa_and_exponent(x: Value) -> tuple[Value, Value]:
+    """`x = m * 2**e`, with `m` between the square roots of 1/2 and of 2."""
     form, type = _FORMATS[x.type.bits], x.type
     is_denormal = x < 2.0 ** (1 - form.bias)
     bits = _bits(is_denormal.select(x * 2.0**form.fraction_bits, x))
-    # x = m * 2**e, with m between the square roots of 1/2 and of 2.
     e = (bits - _bits(x.like(math.sqrt(0.5)))) >> form.fraction_bits
     m = (bits - (e << form.fraction_bits)).convert("bitcast", type)
-    exponent = e.convert("sitofp", type) - is_denormal.select(x.like(form.fraction_bits), 0)
+    return m, e.convert("sitofp", type) - is_denormal.select(x.like(form.fraction_bits), 0)
+
+
+def _log_series(terms: int) -> list[float]:
+    """`log((1 + s) / (1 - s)) / s`, in powers of the square of `s`."""
+    return [2 / (2 * term + 1) for term in range(terms)]
+
+
+def log(x: Value) -> Value:
+    m, exponent = _mantissa_and_exponent(x)
     s = (m - 1) / (m + 1)
-    series = polynomial(s * s, [2 / (2 * term + 1) for term in range(form.log_terms)])
+    series = polynomial(s * s, _log_series(_FORMATS[x.type.bits].log_terms))
     result = exponent.fma(_LN2_HIGH, s.fma(series, exponent * _LN2_LOW))
     special = x.eq(0).select(-math.inf, (x < 0).select(math.nan, x))
     return ((x > 0) & (x < math.inf)).select(result, special)
@@ -140,8 +152,14 @@ def log1p(x: Value) -> Value:
 
 
 def power(base: Value, exponent: Value) -> Value:
-    """For finite float32 with a positive base. The logarithm's error grows, so it is in float64."""
-    return resized(exp(log(resized(base, 64)) * resized(exponent, 64)), 32)
+    """For finite float32 with a positive base. The logarithm's error grows, so it is in float64,
+    but the series are only as long as the result needs."""
+    m, e, y = (resized(x, 64) for x in (*_mantissa_and_exponent(base), exponent))
+    s = (m - 1) / (m + 1)
+    logarithm = s.fma(_in_pairs(s * s, _log_series(6)), e * _LN2)
+    shifted, p = _reduce(_clamped(logarithm * y, 0), _FORMATS[32].exp_degree)
+    scale = _power_of_two(shifted, p.type)
+    return resized(p.fma(scale, scale), 32)
 
 
 @functools.cache
