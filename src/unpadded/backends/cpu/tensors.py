@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from operator import attrgetter
 from typing import Any
@@ -32,6 +32,7 @@ class Tensors:
 
     def __init__(self, plan: KernelPlan) -> None:
         loop, totals = plan.loop, totals_in_order(plan.loop)
+        self.allocate: Callable[[tuple[int, ...], torch.dtype], Tensor] = _empty
         self._names = [node.name for node in loop.inputs]
         self._reads = [(node.dtype, count_of(node), node.nbytes) for node in loop.inputs]
         self._totals, self._first_sum = totals, len(loop.states) + len(loop.emitted)
@@ -77,7 +78,7 @@ class Tensors:
         written = []
         for dtype, at, count, size in self._writes:
             shape = (counts[count], size) if at is None else tuple(shapes[at])
-            written.append(empty_on_cpu(shape, _strides(shape), dtype))
+            written.append(self.allocate(shape, dtype))
         for at in self._added_to:
             written[at].zero_()
         return [*inputs, *written, *derived], written
@@ -91,6 +92,10 @@ class Tensors:
         totals = dict(zip(self._totals, written[first:], strict=True))
         sums = zip(self._epilogue(batch, line, totals), shapes[first:], strict=True)
         return written[:first] + [t if t.shape == shape else t.reshape(shape) for t, shape in sums]
+
+
+def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return empty_on_cpu(shape, _strides(shape), dtype)
 
 
 def in_plain_memory(tensor: Tensor) -> Tensor:

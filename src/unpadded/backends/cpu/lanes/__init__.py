@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from torch import Tensor
 
 from unpadded.backends.batch import Batch, rows_of
+from unpadded.backends.cpu import buffers
 from unpadded.backends.cpu.lanes.groups import Groups, routines
 from unpadded.backends.cpu.lanes.widen import is_narrow, saves_little, widened
 from unpadded.backends.cpu.native import NativeLoop, order_of, refusing_without_llvm
@@ -77,6 +78,7 @@ class _WideLoop(NativeLoop):
     def __init__(self, narrow: Loop) -> None:
         self._narrow, (wide, self._reads) = narrow, widened(narrow)
         super().__init__(wide)
+        self.tensors.allocate = buffers.lend_as  # none of them reaches the caller
         self._statics = [node for node in self._reads if node.rate is Rate.SEQUENCE]
         self._prologue = Invariants(narrow, self._statics)
         self._epilogue = Invariants(narrow, narrow.sums)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from unpadded.backends.batch import Batch, IndexArray
-from unpadded.backends.cpu import runtime
+from unpadded.backends.cpu import buffers, runtime
 from unpadded.backends.cpu.runtime.interleave import LANES, PARAMETERS
 from unpadded.compiler.ir import Node, Rate
 
@@ -54,13 +54,13 @@ class Groups:
     def interleave(self, node: Node, flat: Tensor) -> Tensor:
         if node.rate <= Rate.WEIGHT:
             return flat
-        grouped = torch.empty(self.shape(node), dtype=node.dtype, device="cpu")
+        grouped = buffers.lend_as(self.shape(node), node.dtype)
         self._move(routines(node.dtype.itemsize)[0], node, flat, grouped)
         return grouped
 
     def deinterleave(self, node: Node, grouped: Tensor, shape: Sequence[int]) -> Tensor:
         if node.rate <= Rate.WEIGHT:
-            return grouped.reshape(shape)
+            return grouped.reshape(shape).clone()  # since its memory may be lent
         flat = torch.empty(shape, dtype=node.dtype, device="cpu")
         self._move(routines(node.dtype.itemsize)[1], node, flat, grouped.contiguous())
         return flat

@@ -6,7 +6,10 @@ A group has `LANES` sequences, longest first. Element `i` of its sequence `lane`
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from unpadded.backends.cpu.codegen import INT, POINTER, RANGE_BODY, Function, Module, Type, Value
+from unpadded.backends.cpu.codegen.shuffles import STRIP_BYTES, joined, transposed
 
 LANES = 16
 _PARALLEL_ELEMENTS = 2**11  # of one lane
@@ -37,17 +40,13 @@ def _emit_groups(f: Function, itemsize: int, is_inwards: bool) -> Function:
             at = group * LANES + lane
             return flat + starts[at] * width * itemsize, lengths[at] * width
 
-        # Square blocks are transposed in registers, and what is left of each lane one by one.
-        runs = [run(lane) for lane in range(LANES)]
-        longest, most = runs[0]
-        with f.loop(most & -LANES, step=LANES) as at:
+        # A few lanes at a time are transposed in registers, and what is left of each one by one.
+        (longest, most), block = run(0), STRIP_BYTES // itemsize
+        with f.loop(most & -LANES, step=LANES) as at, f.loop(LANES, step=block) as lane:
             instead = longest + at * itemsize if is_inwards else spare
+            runs = [run(lane + ahead) for ahead in range(block)]
             apart = [(at < n & -LANES).select(start + at * itemsize, instead) for start, n in runs]
-            together = [lines + (at + row) * line for row in range(LANES)]
-            sources, targets = (apart, together) if is_inwards else (together, apart)
-            vectors = _transposed([source.load(element.times(LANES)) for source in sources])
-            for target, vector in zip(targets, vectors, strict=True):
-                target.store(vector)
+            _turn(apart, lines + at * line + lane * itemsize, element, is_inwards)
         if is_inwards:
             with f.loop(most, start=most & -LANES) as at:
                 (lines + at * line).store((longest + at * itemsize).load(element).splat(LANES))
@@ -60,10 +59,17 @@ def _emit_groups(f: Function, itemsize: int, is_inwards: bool) -> Function:
     return f
 
 
-def _transposed(vectors: list[Value]) -> list[Value]:
-    half = LANES // 2
-    zips = [[first + at + side for at in range(half) for side in (0, LANES)] for first in (0, half)]
-    for _ in range(LANES.bit_length() - 1):
-        pairs = zip(vectors[:half], vectors[half:], strict=True)
-        vectors = [low.shuffle(high, picks) for low, high in pairs for picks in zips]
-    return vectors
+def _turn(apart: Sequence[Value], lines: Value, element: Type, is_inwards: bool) -> None:
+    """Between `LANES` elements at each address `apart`, and a strip of each of as many lines."""
+    block, line = len(apart), LANES * element.bits // 8
+    strips = [lines + row * line for row in range(LANES)]
+    if is_inwards:
+        vectors = transposed([address.load(element.times(LANES)) for address in apart])
+        for row, strip in enumerate(strips):
+            first = row - row % block
+            strip.store(vectors[row % block].shuffle(0, range(first, first + block)))
+    else:
+        loaded = [strip.load(element.times(block)) for strip in strips]
+        vectors = transposed([joined(loaded[at::block]) for at in range(block)])
+        for address, vector in zip(apart, vectors, strict=True):
+            address.store(vector)

@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from unpadded.backends.cpu.codegen import INT, POINTER, RANGE_BODY, Function, Module, Type, Value
+from unpadded.backends.cpu.codegen.shuffles import STRIP_BYTES, joined, transposed
 from unpadded.backends.cpu.runtime.gemm import panel_width
 
 _PARALLEL_ELEMENTS = 2**13
@@ -43,8 +44,8 @@ def _emit_panels(module: Module, element: Type) -> Function:
     first, last, record = f.args
     source, panels, k_stride, n_stride, k, n = f.unpack(record, [POINTER] * 2 + [INT] * 4)
     itemsize = element.bits // 8
-    width, lanes, block = panel_width(f.target, itemsize), f.target.lanes(itemsize), 16 // itemsize
-    line = width * itemsize
+    width, lanes = panel_width(f.target, itemsize), f.target.lanes(itemsize)
+    line, block = width * itemsize, STRIP_BYTES // itemsize
 
     with f.loop(last, start=first) as panel:
         columns = (n - panel * width).at_most(width)
@@ -59,7 +60,8 @@ def _emit_panels(module: Module, element: Type) -> Function:
             with f.loop(width, step=lanes) as column, f.loop(done.value, step=block) as term:
                 corner = matrix + column * n_stride + term * itemsize
                 strips = [(corner + n_stride * c).load(element.times(block)) for c in range(lanes)]
-                for at, vector in enumerate(_transposed(strips)):
+                vectors = transposed([joined(strips[at::block]) for at in range(block)])
+                for at, vector in enumerate(vectors):
                     (packed + (term + at) * line + column * itemsize).store(vector)
         with f.loop(k, start=done.value) as term:
             (packed + term * line).store(f.constant(0, element.times(width)))
@@ -67,32 +69,3 @@ def _emit_panels(module: Module, element: Type) -> Function:
                 value = (matrix + term * k_stride + column * n_stride).load(element)
                 (packed + term * line + column * itemsize).store(value)
     return f
-
-
-def _transposed(strips: list[Value]) -> list[Value]:
-    """Vector `t` of the result has lane `t` of every strip. A strip is 128 bits wide.
-
-    All the shuffles stay within 128 bits, where they are cheap.
-    """
-    block, lanes = strips[0].type.lanes, len(strips)
-    vectors = [_joined(strips[first::block]) for first in range(block)]
-    halves = [
-        [
-            start + half + at + side
-            for start in range(0, lanes, block)
-            for at in range(block // 2)
-            for side in (0, lanes)
-        ]
-        for half in (0, block // 2)
-    ]
-    for _ in range(block.bit_length() - 1):
-        pairs = zip(vectors[: block // 2], vectors[block // 2 :], strict=True)
-        vectors = [low.shuffle(high, picks) for low, high in pairs for picks in halves]
-    return vectors
-
-
-def _joined(vectors: list[Value]) -> Value:
-    if len(vectors) == 1:
-        return vectors[0]
-    left, right = _joined(vectors[: len(vectors) // 2]), _joined(vectors[len(vectors) // 2 :])
-    return left.shuffle(right, range(2 * left.type.lanes))
