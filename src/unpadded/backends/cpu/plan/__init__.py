@@ -93,6 +93,7 @@ class KernelPlan:
 
         row_bytes = memory.row_bytes["scratch", "tile"]
         most_bytes = _MOST_TILE_BYTES if products else _CACHED_TILE_BYTES
+        most_bytes *= min(self.slices, 4)  # each reads only its own share
         self.tile_rows = max(1, min(_TILE_ROWS, most_bytes // max(row_bytes, 1)))
 
     def _staged(self, loop: Loop, replayed: int) -> _Staged:
