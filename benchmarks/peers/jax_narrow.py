@@ -21,6 +21,11 @@ def solve(problem: Any, mode: str, effort: Effort, threads: int) -> Answer:
         by_step = tuple(x.swapaxes(0, 1) for x in xs)
         return jax.lax.scan(lambda state, x: step(x, state)[::-1], init, by_step)[1].swapaxes(0, 1)
 
-    function = jax.jit(jax.grad(lambda *a: outputs(*a).sum()) if mode == "training" else outputs)
+    def train(xs: Any, init: Any) -> Any:
+        """With the ys too, or JAX would leave out the forward pass of a linear step."""
+        ys, backward = jax.vjp(lambda xs: outputs(xs, init), xs)
+        return backward(jnp.ones_like(ys)), ys
+
+    function = jax.jit(train if mode == "training" else outputs)
     seconds = race({mode: lambda: jax.block_until_ready(function(xs, init))}, effort)[mode]
     return Answer(seconds, np.asarray(jax.tree.leaves(function(xs, init))[0]))

@@ -27,8 +27,14 @@ def transposed(vectors: Sequence[Value]) -> Sequence[Value]:
     return vectors
 
 
-def joined(vectors: Sequence[Value]) -> Value:
+def gathered(strips: Sequence[Value]) -> Sequence[Value]:
+    """Vector `t` of the result has lane `t` of every strip."""
+    block = strips[0].type.lanes
+    return transposed([_joined(strips[first::block]) for first in range(block)])
+
+
+def _joined(vectors: Sequence[Value]) -> Value:
     if len(vectors) == 1:
         return vectors[0]
-    left, right = joined(vectors[: len(vectors) // 2]), joined(vectors[len(vectors) // 2 :])
+    left, right = _joined(vectors[: len(vectors) // 2]), _joined(vectors[len(vectors) // 2 :])
     return left.shuffle(right, range(2 * left.type.lanes))

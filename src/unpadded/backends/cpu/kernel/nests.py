@@ -12,6 +12,7 @@ import torch
 
 from unpadded.backends.cpu.codegen import TYPES, Function, Value, Variable
 from unpadded.backends.cpu.codegen.elementwise import INSTRUCTIONS, cast, fold, fold_each
+from unpadded.backends.cpu.codegen.shuffles import gathered
 from unpadded.backends.cpu.kernel.frame import Progress, Status
 from unpadded.backends.cpu.plan.fusion import Nest
 from unpadded.backends.cpu.plan.in_place import is_update
@@ -78,8 +79,8 @@ def in_vectors(
 
 
 class _Nest:
-    """Vectors run along one `axis`, in *lines*. Where that shortens a reduction, a few lines that
-    are neighbours on another axis are *jammed*: they go through the vectors together."""
+    """Vectors run along one `axis`, in *lines*. Where that shortens a reduction or a transpose, a
+    few lines that are neighbours on another axis are *jammed*: they go through together."""
 
     def __init__(
         self, f: Function, nest: Nest, locate: Locate, progress: Value, slice: Slice
@@ -135,7 +136,7 @@ class _Nest:
         return is_reduce and self.strides[statement.write][axis] == 0
 
     def _jammed_axis(self) -> int | None:
-        """One along which lines are reduced together, if there is one. Else any, to fold lanes."""
+        """One that lines are reduced along, else one that a read lies along, else any, to fold."""
         sums = [statement for statement in self.statements if statement.reduction]
         if self._weight() > _MOST_JAMMED_WEIGHT or any(s.op == "scatter" for s in self.statements):
             return None
@@ -143,7 +144,9 @@ class _Nest:
         axes = [at for at in axes if self.shape[at] >= _JAMMED_LINES]
         reduced = [at for at in axes if any(not self.strides[s.write][at] for s in sums)]
         is_folding = any(self._is_folded(statement, self.axis) for statement in sums)
-        return next(iter(reduced or axes * is_folding), None)
+        crossing = [self.strides.get(read) for s in self.statements for read in s.reads]
+        along = [at for at in axes if any(s and s[at] == 1 < s[self.axis] for s in crossing)]
+        return next(iter(reduced or along or axes * is_folding), None)
 
     def emit(self) -> None:
         with ExitStack() as loops:
@@ -175,9 +178,12 @@ class _Nest:
     def _emit_vectors(self, lines: Sequence[Value | int], index: Value | int, lanes: int) -> None:
         """One vector of each line. What they all read is loaded once, and reduced to once."""
         self.shared_loads: dict[Access, Value] = {}
+        self.indices[self.jammed] = lines[0]
+        turned = self._load_transposed(index, lanes) if len(lines) == _JAMMED_LINES else {}
         terms: dict[Statement, list[Value]] = {}
-        for line in lines:
+        for at, line in enumerate(lines):
             self.indices[self.jammed] = line
+            self.shared_loads |= {access: vectors[at] for access, vectors in turned.items()}
             values: dict[Node | Result, Value] = {}
             for statement in self.statements:
                 value = self._compute(statement, values, index, lanes)
@@ -281,6 +287,28 @@ class _Nest:
         if not self._line_stride(access):
             self.shared_loads[access] = value
         return value
+
+    def _load_transposed(self, index: Value | int, lanes: int) -> dict[Access, Sequence[Value]]:
+        """A vector for each line, of the reads that are contiguous from line to line."""
+        found, count = {}, _JAMMED_LINES
+        plain = (s for s in self.statements if s.op != "gather")
+        for access in dict.fromkeys(r for s in plain for r in s.reads if r in self.strides):
+            node, stride = access.array, self.strides[access][self.axis]
+            assert isinstance(node, Node)
+            if (
+                self._line_stride(access) == 1 < stride
+                and lanes >= count
+                and lanes.bit_count() == 1
+            ):
+                first, strip = (
+                    self._address(access, node.dtype, index),
+                    TYPES[node.dtype].times(count),
+                )
+                strips = [
+                    (first + at * stride * node.dtype.itemsize).load(strip) for at in range(lanes)
+                ]
+                found[access] = gathered(strips)
+        return found
 
     def _load_strided(self, address: Value, stride: int, dtype: torch.dtype, lanes: int) -> Value:
         if stride == dtype.itemsize:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from unpadded.backends.cpu.codegen import INT, POINTER, RANGE_BODY, Function, Module, Type, Value
-from unpadded.backends.cpu.codegen.shuffles import STRIP_BYTES, joined, transposed
+from unpadded.backends.cpu.codegen.shuffles import STRIP_BYTES, gathered, transposed
 
 LANES = 16
 _PARALLEL_ELEMENTS = 2**11  # of one lane
@@ -69,7 +69,6 @@ def _turn(apart: Sequence[Value], lines: Value, element: Type, is_inwards: bool)
             first = row - row % block
             strip.store(vectors[row % block].shuffle(0, range(first, first + block)))
     else:
-        loaded = [strip.load(element.times(block)) for strip in strips]
-        vectors = transposed([joined(loaded[at::block]) for at in range(block)])
+        vectors = gathered([strip.load(element.times(block)) for strip in strips])
         for address, vector in zip(apart, vectors, strict=True):
             address.store(vector)

@@ -8,7 +8,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from unpadded.backends.cpu.codegen import INT, POINTER, RANGE_BODY, Function, Module, Type, Value
-from unpadded.backends.cpu.codegen.shuffles import STRIP_BYTES, joined, transposed
+from unpadded.backends.cpu.codegen.shuffles import STRIP_BYTES, gathered
 from unpadded.backends.cpu.runtime.gemm import panel_width
 
 _PARALLEL_ELEMENTS = 2**13
@@ -60,8 +60,7 @@ def _emit_panels(module: Module, element: Type) -> Function:
             with f.loop(width, step=lanes) as column, f.loop(done.value, step=block) as term:
                 corner = matrix + column * n_stride + term * itemsize
                 strips = [(corner + n_stride * c).load(element.times(block)) for c in range(lanes)]
-                vectors = transposed([joined(strips[at::block]) for at in range(block)])
-                for at, vector in enumerate(vectors):
+                for at, vector in enumerate(gathered(strips)):
                     (packed + (term + at) * line + column * itemsize).store(vector)
         with f.loop(k, start=done.value) as term:
             (packed + term * line).store(f.constant(0, element.times(width)))
