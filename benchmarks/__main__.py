@@ -22,6 +22,7 @@ SECTIONS = {
     "bfloat16": ("builtin", "bfloat16"),
     "layers": ("builtin", "layers"),
     "zoo": ("zoo", "measure"),
+    "host": ("zoo", "on_the_host"),
     "shapes": ("shapes", "measure"),
     "narrow": ("narrow", "measure"),
     "runtimes": ("runtimes", "measure"),

@@ -51,13 +51,15 @@ def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
     return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
 
 
-def scanned(cell: nn.Module, xs: Any, lengths: list[int], compiled: Any = None) -> Forward:
+def scanned(
+    cell: nn.Module, xs: Any, lengths: list[int], compiled: Any = None, backend: str = "native"
+) -> Forward:
     xs = map_tensors(trainable, xs)
 
     def forward() -> Tensor:
         ragged = map_tensors(lambda x: up.Ragged.from_lengths(x, lengths), xs)
         init = cell.init_state(len(lengths), torch.float32)
-        return up.scan(compiled or cell, ragged, init, backend="native")[0].values
+        return up.scan(compiled or cell, ragged, init, backend=backend)[0].values
 
     return forward
 

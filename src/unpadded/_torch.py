@@ -32,6 +32,8 @@ __all__ = ["GetAttrKey", "register_pytree_node"]
 Op: TypeAlias = "torch._ops.OpOverload[..., Any]"
 
 without_function_modes = torch._C.DisableTorchFunction
+# Ops skip autograd, and its records of views and versions, which take longer than a small op does.
+below_autograd = torch._C._AutoDispatchBelowADInplaceOrView
 without_transforms = temporarily_clear_interpreter_stack
 MODULE_TENSORS = ("_parameters", "_buffers")
 MODULE_MEMBERS = (*MODULE_TENSORS, "_modules")

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import accumulate
 
 import torch
 from torch import Tensor
 
+from unpadded._cached import cached
 from unpadded.backends.batch import Batch, TimeMajor, rows_of
 from unpadded.backends.invariants import Invariants, without_autocast
+from unpadded.backends.torch_ops.running import Running, add_to_total
+from unpadded.backends.torch_ops.steps import Steps
 from unpadded.compiler.ir import Node, Rate, ancestors
-from unpadded.compiler.ir.evaluate import Rows, Values, arguments, compute, flat, sum_over_rows
+from unpadded.compiler.ir.evaluate import Rows, Values, compute, flat
 from unpadded.compiler.stage import Loop, Phase
 from unpadded.compiler.stage.listing import list_loop
 
@@ -30,15 +32,10 @@ class _Block:
         args = [*roots, *(arg for node in self.steps for arg in node.args)]
         self.reads = [node for node in dict.fromkeys(args) if node not in is_mine]
 
-    def run(self, values: Values, rows: Rows, places: Mapping[int, Tensor], totals: Values) -> None:
-        """`places[0]` has the sequence of each row, and `places[axis]` each position's own."""
-        compute(self.steps, values, rows)
+    def run(self, values: Values, running: Running) -> None:
+        compute(self.steps, values, running.rows)
         for node in self.totals:
-            args = arguments(node, values, rows)
-            if node.rate is Rate.SEQUENCE:
-                totals[node].index_add_(0, places[node.ragged_axis], flat(args[0]))
-            else:
-                totals[node] += sum_over_rows(node, *args)
+            add_to_total(node, running, *(values[arg] for arg in node.args))
 
 
 class TorchLoop:
@@ -88,10 +85,10 @@ class TorchLoop:
         first = [given[n].reshape(batch.sequences, n.size)[layout.order] for n in loop.states]
 
         with without_autocast(batch.device):
-            slots = Rows(batch.tokens, batch.device)
-            self._before.run(values, slots, {0: layout.sequences}, totals)
+            slots = Running(Rows(batch.tokens, batch.device), {0: layout.sequences}, totals)
+            self._before.run(values, slots)
             last = self._run_steps(layout, first, fixed, values, totals)
-            self._after.run(values, slots, {0: layout.sequences}, totals)
+            self._after.run(values, slots)
 
         rows = [*last, *(flat(values[node], batch.tokens) for node in loop.emitted)]
         orders = [layout.ranks] * len(last) + [layout.slots] * len(loop.emitted)
@@ -104,56 +101,8 @@ class TorchLoop:
         self, layout: TimeMajor, first: list[Tensor], fixed: Values, values: Values, totals: Values
     ) -> list[Tensor]:
         """Adds to `values` what is needed after the loop, and returns the last states."""
-        loop, block = self.loop, self._during
-        weights = {node: fixed[node] for node in block.reads if node.rate <= Rate.WEIGHT}
-        orders = {0: layout.order} | {at: m.positions for at, m in layout.ragged_axes.items()}
-        statics = {
-            n: fixed[n][orders[n.ragged_axis]] for n in block.reads if n.rate is Rate.SEQUENCE
-        }
-        hoisted = {
-            n: flat(values[n], len(layout.slots)) for n in block.reads if n.rate is Rate.TOKEN
-        }
-        steps = list(zip(accumulate(layout.sizes), layout.sizes, strict=True))
-        direction = -1 if loop.is_backward else 1
+        return self._steps(layout, first, fixed, values, totals)
 
-        states = [_State(initial) for initial in first]
-        collected: dict[Node, list[Tensor]] = {node: [] for node in self._collected}
-        for stop, rows in steps[::direction]:
-            counts = {0: rows} | {at: m.counts[rows] for at, m in layout.ragged_axes.items()}
-            owners = {at: m.owners[: counts[at]] for at, m in layout.ragged_axes.items()}
-            step = weights | {
-                node: value[: counts[node.ragged_axis]] for node, value in statics.items()
-            }
-            step |= {node: value[stop - rows : stop] for node, value in hoisted.items()}
-            step |= {
-                node: state.take(rows) for node, state in zip(loop.states, states, strict=True)
-            }
-            places = {at: order[: counts[at]] for at, order in orders.items()}
-            block.run(step, Rows(rows, layout.order.device, owners), places, totals)
-            for state, node in zip(states, loop.next_states, strict=True):
-                state.running = flat(step[node], rows)
-            for node, pieces in collected.items():
-                pieces.append(flat(step[node], rows))
-        values |= {node: torch.cat(pieces[::direction]) for node, pieces in collected.items()}
-        return [state.last() for state in states]
-
-
-class _State:
-    """One state of all the sequences, longest first. Those that are running are a prefix."""
-
-    def __init__(self, initial: Tensor) -> None:
-        self.running, self._waiting = initial[:0], initial
-        self._finished: list[Tensor] = []
-
-    def take(self, rows: int) -> Tensor:
-        joining = rows - len(self.running)
-        if joining > 0:
-            self.running = torch.cat([self.running, self._waiting[:joining]])
-            self._waiting = self._waiting[joining:]
-        elif joining < 0:
-            self._finished.append(self.running[rows:].clone())
-            self.running = self.running[:rows]
-        return self.running
-
-    def last(self) -> Tensor:
-        return torch.cat([self.running, *reversed(self._finished), self._waiting])
+    @cached
+    def _steps(self) -> Steps:
+        return Steps(self.loop, self._during.reads, self._collected, self._during.totals)
