@@ -97,9 +97,9 @@ def with_gradients(result, inputs):
     return outputs, torch.autograd.grad(loss, inputs)
 
 
-def compare(name, options, form, rng, device="cpu", dtype=torch.float64, **tolerance):
+def compare(name, options, form, rng, device="cpu", dtype=torch.float64, lengths=None, **tolerance):
     ours, theirs = twins(name, **options, device=device, dtype=dtype)
-    lengths = draw_lengths(form, rng)
+    lengths = lengths or draw_lengths(form, rng)
     tokens = torch.randn(sum(lengths), WIDTH, dtype=dtype, device=device, requires_grad=True)
     xs = Ragged.from_lengths(tokens, lengths)
     widths = [ours.proj_size or HIDDEN, HIDDEN] if name == "LSTM" else [HIDDEN]
@@ -145,6 +145,36 @@ def test_torchs_kernels_take_every_form(name, options, device, monkeypatch):
     for form, first in itertools.product(FORMS, [True, False]):
         chosen = {"num_layers": 2, "bidirectional": True, "batch_first": first}
         compare(name, {**options, **chosen}, form, rng, device)
+
+
+@pytest.mark.parametrize(("name", "options"), KINDS[2:])
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize(
+    ("lengths", "forms", "kind"),
+    [
+        ([3] * 6, ["lengths", "packed", "sorted", "jagged", "ragged", "nested"], torch.Tensor),
+        ([2, 0, 2, 2, 0, 2], ["lengths", "ragged"], torch.Tensor),
+        ([2, 2, 2, 2, 2, 1], ["packed", "ragged"], nn.utils.rnn.PackedSequence),
+    ],
+    ids=["equal", "equal or empty", "unequal"],
+)
+def test_only_unequal_lengths_are_packed(name, options, device, lengths, forms, kind, monkeypatch):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    given, forward = [], getattr(nn, name).forward
+
+    def spied(layer, input, hx=None):
+        if isinstance(layer, getattr(up.nn, name)):
+            given.append(type(input))
+        return forward(layer, input, hx)
+
+    monkeypatch.setattr("unpadded.nn.layers._NATIVE_DTYPES", ())
+    monkeypatch.setattr(getattr(nn, name), "forward", spied)
+    rng = random.Random(0)
+    for form, first in itertools.product(forms, [True, False]):
+        chosen = {"num_layers": 2, "bidirectional": True, "batch_first": first}
+        compare(name, {**options, **chosen}, form, rng, device, lengths=lengths)
+    assert given == [kind] * 2 * len(forms)
 
 
 def test_half_precision_runs_without_a_warning():

@@ -11,6 +11,7 @@ from functools import partial
 from itertools import repeat
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
@@ -19,7 +20,7 @@ from unpadded._torch import is_autocasting, is_exporting_to_onnx, refresh_weight
 from unpadded._tracing import whole
 from unpadded.errors import SequenceError
 from unpadded.nn import steps
-from unpadded.nn.fused import TorchForward, run_fused
+from unpadded.nn.fused import TorchForward, are_equal, run_fused
 from unpadded.nn.graphs import (
     as_fx_leaf,
     as_onnx_layers,
@@ -143,11 +144,13 @@ def _forward(
     dtype = _checked_dtype(stored, first)
     has_native_loop = first.is_cpu and dtype in _NATIVE_DTYPES  # or torch's kernels are faster
     if is_torch_form and not has_native_loop:
-        if not is_dense:  # torch takes a pack, its width and its state on trust
-            batch = len(packing.read_layout(input).order)
+        if is_dense:
+            return torch_forward(input, hx)
+        layout = packing.read_layout(input)  # torch takes a pack, its width and its state on trust
+        if not are_equal(np.diff(layout.offsets)):
             check_width(stored, layer.input_size)
-            _given_states(layer, hx, batch, True, first)
-        return torch_forward(input, hx)
+            _given_states(layer, hx, len(layout.order), True, first)
+            return torch_forward(input, hx)
 
     xs, restore, is_batched = read_input(input, lengths, layer.batch_first)
     tokens, batch = xs.flat_values, sequences_in(xs)
@@ -163,7 +166,8 @@ def _forward(
         ys, finals = _run_scans(layer, weights, xs, states, is_batched)
     else:
         shapes = _state_shapes(layer, batch)
-        ys, finals = run_fused(torch_forward, xs, states or [*map(tokens.new_zeros, shapes)])
+        states = states or [*map(tokens.new_zeros, shapes)]
+        ys, finals = run_fused(torch_forward, xs, states, layer.batch_first)
     return restore(ys), tuple(finals) if layer.mode == "LSTM" else finals[0]
 
 
