@@ -1,4 +1,4 @@
-"""The Triton kernel's results: in Triton's interpreter, and on a GPU where there is one."""
+"""The Triton kernels' results: in Triton's interpreter, and on a GPU where there is one."""
 
 import copy
 import importlib.util
@@ -26,6 +26,11 @@ SHORT = (2, 0, 3)
 def device(request, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1" if request.param == "cpu" else "0")
     return request.param
+
+
+@pytest.fixture(params=["auto", "stepwise"])
+def form(request, monkeypatch):
+    monkeypatch.setenv("UNPADDED_TRITON_FORM", request.param)
 
 
 class Step(nn.Module):
@@ -81,14 +86,14 @@ def test_gated_cell_matches_the_loop(name, hidden, dtype, reverse, device):
 
 
 @pytest.mark.parametrize("name", CELLS)
-def test_zoo_cell_matches_the_loop(name, device):
+def test_zoo_cell_matches_the_loop(name, device, form):
     assert_matches_the_loop(device, *zoo_case(name, 24, SHORT, torch.float64))
 
 
 @pytest.mark.parametrize("name", ["lstm", "gru", "layernorm_lstm"])
 @pytest.mark.parametrize("hidden", [100, 128, 256])
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=ON_A_GPU)], indirect=True)
-def test_batch_of_a_real_size_matches_the_loop(name, hidden, device):
+def test_batch_of_a_real_size_matches_the_loop(name, hidden, device, form):
     lengths = torch.randint(40, (150,)).tolist()
     assert_matches_the_loop(device, *zoo_case(name, hidden, lengths, torch.float32))
 
@@ -134,13 +139,13 @@ UPDATES = {
 
 @pytest.mark.filterwarnings("ignore::unpadded.RecompileWarning")
 @pytest.mark.parametrize("name", UPDATES)
-def test_each_kind_of_operation_matches_the_loop(name, device):
+def test_each_kind_of_operation_matches_the_loop(name, device, form):
     update, *shapes = UPDATES[name]
     cell = Step(lambda *arguments: (update(*arguments),) * 2, *shapes)
     assert_matches_the_loop(device, cell, ragged(12, lengths=SHORT), randn(3, 12))
 
 
-def test_long_product_and_scatter_are_taken_in_pieces(device):
+def test_long_product_and_scatter_are_taken_in_pieces(device, form):
     def step(x, h):
         matrix = (x * h).repeat(1, 64).view(-1, 64, 70)
         sums = (matrix @ h[:, :, None]).flatten(1).repeat(1, 2)[:, :70]
@@ -150,7 +155,7 @@ def test_long_product_and_scatter_are_taken_in_pieces(device):
     assert_matches_the_loop(device, Step(step), ragged(70, lengths=[2]), randn(1, 70))
 
 
-def test_static_input_gets_its_gradient_in_the_callers_order(device):
+def test_static_input_gets_its_gradient_in_the_callers_order(device, form):
     def step(x, h, static):
         pairs = static[:, None, :] * static[:, :, None]  # too wide to keep for each token
         h = (h[:, :, None] * pairs).tanh().mean(1) + x
@@ -160,7 +165,7 @@ def test_static_input_gets_its_gradient_in_the_callers_order(device):
     assert_matches_the_loop(device, Step(step), xs, randn(rows, 9), static=randn(rows, 9))
 
 
-def test_states_of_any_dtype_and_width_can_trade_places(device):
+def test_states_of_any_dtype_and_width_can_trade_places(device, form):
     def step(x, state):
         a, b, count, flag, nothing = state
         return a * count[:, None], (b, a + x, count + flag, flag ^ (a[:, 0] > 0), nothing)
@@ -170,7 +175,7 @@ def test_states_of_any_dtype_and_width_can_trade_places(device):
     assert_matches_the_loop(device, Step(step), ragged(5, lengths=SHORT), init)
 
 
-def test_nan_reaches_the_maximum_of_its_own_sequence_only(device):
+def test_nan_reaches_the_maximum_of_its_own_sequence_only(device, form):
     def step(x, h):
         return None, (h + x).amax(1, keepdim=True).expand(-1, 3)
 
@@ -181,7 +186,7 @@ def test_nan_reaches_the_maximum_of_its_own_sequence_only(device):
 
 
 @pytest.mark.parametrize("bad", [10, -11, 2**40])
-def test_index_out_of_range_raises_and_ended_sequences_are_not_checked(bad, device):
+def test_index_out_of_range_raises_and_ended_sequences_are_not_checked(bad, device, form):
     table = torch.arange(10, device=device)
 
     def run(*jumps):
@@ -194,7 +199,7 @@ def test_index_out_of_range_raises_and_ended_sequences_are_not_checked(bad, devi
         run(1, 0, bad, 0)
 
 
-def test_integer_division_by_zero_raises(device):
+def test_integer_division_by_zero_raises(device, form):
     def run(*divisors):
         xs = up.Ragged.from_lengths(torch.tensor(divisors, device=device), [1, 2])
         init = torch.full((2,), 100, device=device)

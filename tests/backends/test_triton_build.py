@@ -10,6 +10,8 @@ import torch
 
 import unpadded as up
 from backends.test_triton import UPDATES, Step, zoo_case
+from backends.test_triton_stepwise import keep_half_precision
+from benchmarks.cells import CELLS
 from reference import named_tensors, ragged, randn
 from unpadded.backends.triton import jit
 from unpadded.backends.triton.elementwise import LIBDEVICE
@@ -34,7 +36,7 @@ def build(monkeypatch, tmp_path):
             results = named_tensors(up.scan(cell, xs, init, backend="triton"), "result")
             if differentiable := [t.sum() for t in results.values() if t.requires_grad]:
                 sum(differentiable).backward()
-        return [jit.compile_for(kernel, H100) for kernel in kernels]
+        return [jit.compile_for(kernel, H100) for kernel in dict.fromkeys(kernels)]
 
     return build
 
@@ -60,7 +62,54 @@ def test_cell_of_128_fits_an_h100_and_multiplies_in_full_precision(name, build, 
         assert "tf32" not in compiled.asm["ptx"]
 
 
-def test_every_kind_of_operation_compiles_in_float64(build):
+def test_persistent_kernel_follows_torchs_tf32_setting(build, monkeypatch):
+    case = zoo_case("elman_lm", 16, [1], torch.float32)
+    with torch.no_grad():
+        (exact,) = build(*case)
+        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+        (fast,) = build(*case)
+    assert "tf32" not in exact.asm["ptx"]
+    assert "tf32" in fast.asm["ptx"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["lstm", "gru", "layernorm_lstm"])
+def test_cell_of_128_fits_an_h100_in_tf32(name, build, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    for compiled in build(*zoo_case(name, 128, [2, 1], torch.float32)):
+        assert compiled.metadata.shared <= SHARED_BYTES
+        assert "tf32" in compiled.asm["ptx"]
+
+
+def assert_stepwise_kernels_fit(kernels, name, folder):
+    assert kernels
+    for compiled in kernels:
+        shared, (registers, spilled) = compiled.metadata.shared, resources(compiled, folder)
+        print(f"{name} {compiled.name}: {shared=} {registers=} {spilled=}")
+        assert not compiled.name.endswith("loop")
+        assert shared <= 48 * 1024  # which every card has
+        assert spilled <= _MOST_SPILLED_BYTES
+
+
+def test_lstm_of_1024_is_one_kernel_each_way_with_128_bit_loads(build, tmp_path):
+    forward, backward = build(*zoo_case("lstm", 1024, [2, 1], torch.float32))
+    assert_stepwise_kernels_fit([forward, backward], "lstm", tmp_path)
+    for compiled in (forward, backward):
+        assert set(re.findall(r"ld\.global[.\w]*", compiled.asm["ptx"])) == {"ld.global.v4.b32"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("name", CELLS)
+def test_zoo_cell_compiles_stepwise(name, dtype, build, tmp_path, monkeypatch):
+    monkeypatch.setenv("UNPADDED_TRITON_FORM", "stepwise")
+    keep_half_precision(monkeypatch)
+    assert_stepwise_kernels_fit(build(*zoo_case(name, 520, [2, 1], dtype)), name, tmp_path)
+
+
+@pytest.mark.parametrize("form", ["auto", pytest.param("stepwise", marks=pytest.mark.slow)])
+def test_every_kind_of_operation_compiles_in_float64(form, build, monkeypatch):
+    monkeypatch.setenv("UNPADDED_TRITON_FORM", form)
     counts = [len(shapes) for _, *shapes in UPDATES.values()]
 
     def step(x, h, *weights):
@@ -71,8 +120,8 @@ def test_every_kind_of_operation_compiles_in_float64(build):
 
     cell = Step(step, *[shape for _, *shapes in UPDATES.values() for shape in shapes])
     with torch.no_grad():
-        (compiled,) = build(cell, ragged(12), randn(10, 12))
-    assert compiled.metadata.shared <= SHARED_BYTES
+        kernels = build(cell, ragged(12), randn(10, 12))
+    assert max(compiled.metadata.shared for compiled in kernels) <= SHARED_BYTES
 
 
 def test_libdevice_has_each_function_that_torch_stands_in_for_in_the_interpreter(build):

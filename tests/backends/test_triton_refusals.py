@@ -9,7 +9,6 @@ import pytest
 import torch
 
 import unpadded as up
-from unpadded.backends.triton import jit
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
@@ -54,19 +53,6 @@ def test_cpu_tensors_are_refused_outside_the_interpreter(monkeypatch):
 
 
 @needs_triton
-def test_rounded_products_are_refused():
-    w, row = torch.randn(8, 8), torch.zeros(1, 8)
-    with pytest.raises(up.CompileError, match=r"computes in torch\.bfloat16"):
-        up.compile(lambda x, h: (None, x + h @ w), row, row, backend="triton", precision="bfloat16")
-
-
-@needs_triton
-def test_state_too_wide_for_a_program_is_refused():
-    with pytest.raises(up.CompileError, match=r"too wide.*its state takes 256 KiB"):
-        run(lambda x, h: (None, x + h), 40_000)
-
-
-@needs_triton
 def test_ragged_static_input_is_refused():
     memory = up.Ragged.from_lengths(torch.randn(5, 3), [2, 3])
     with pytest.raises(up.CompileError, match="ragged static input"):
@@ -74,19 +60,9 @@ def test_ragged_static_input_is_refused():
 
 
 @needs_triton
-def test_backward_loop_that_is_too_wide_is_refused_when_it_is_needed():
-    weight = torch.ones(4096, 16)  # narrow forward, and wide once it is transposed
-    final = run(lambda x, h: (None, (h.repeat(1, 256) @ weight) / 4096), 16)
-    assert final.tolist() == [[1] * 16] * 2
-    with pytest.raises(up.CompileError, match=r"too wide.*weights"):
-        final.sum().backward()
-
-
-@needs_triton
-def test_kernel_that_a_smaller_gpu_has_no_room_for_is_refused(monkeypatch):
-    def launch(*arguments, **options):
-        raise jit.import_triton().OutOfResources(131072, 101376, "shared memory")
-
-    monkeypatch.setattr(jit, "_function", lambda *_: {(1,): launch})
-    with pytest.raises(up.CompileError, match="131072 of shared memory, and the limit is 101376"):
+@pytest.mark.parametrize("name", ["UNPADDED_TRITON_FORM", "UNPADDED_CUDA_GRAPHS"])
+def test_misspelt_setting_is_named(name, monkeypatch):
+    monkeypatch.setenv("UNPADDED_TRITON_FORM", "stepwise")
+    monkeypatch.setenv(name, "yes")
+    with pytest.raises(ValueError, match=f"{name} must be .*, but is 'yes'"):
         run(lambda x, h: (None, x + h), 3)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from unpadded.backends.triton import TritonLoop
 from unpadded.compiler.refusal import Failure, Refusal
 from unpadded.compiler.stage.listing import summarize
 from unpadded.recurrence.call import Call
@@ -80,5 +81,7 @@ def _passes(compiled: CompiledStep) -> list[str]:
         summary = (
             [str(runner)] if isinstance(runner, Refusal) else summarize(runner.loop, runner.phases)
         )
+        if isinstance(runner, TritonLoop):
+            summary += runner.describe()
         lines += [name, *(f"  {line}" for line in summary)]
     return lines

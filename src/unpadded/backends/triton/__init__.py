@@ -1,4 +1,4 @@
-"""The `triton` backend: the whole time loop as one GPU kernel. It imports without Triton."""
+"""The `triton` backend: a loop as one GPU kernel, or a few a step. It imports without Triton."""
 
 from unpadded.backends.triton.runner import TritonLoop
 

@@ -1,4 +1,7 @@
-"""Types, constants and maps as Triton expressions. A boolean is a byte that holds 0 or 1."""
+"""Types, constants and maps as Triton expressions.
+
+A boolean is a byte that holds 0 or 1. Half precision is float32 until it is stored.
+"""
 
 from __future__ import annotations
 
@@ -8,8 +11,11 @@ import torch
 
 from unpadded.compiler.ir import Node
 from unpadded.compiler.ir.maps import COMPARISONS, TRANSCENDENTAL
+from unpadded.compiler.record.carriers import carrier_of
 
 TYPES = {
+    torch.float16: "tl.float16",
+    torch.bfloat16: "tl.bfloat16",
     torch.float32: "tl.float32",
     torch.float64: "tl.float64",
     torch.int64: "tl.int64",
@@ -73,7 +79,7 @@ _TABLES = {torch.float32: _FLOAT32, torch.float64: _FLOAT64, torch.bool: _BOOLEA
 
 def spelling(op: str, dtype: torch.dtype, *args: str) -> str | None:
     """The map `op` on operands of `dtype`, if Triton has it."""
-    template = _TABLES.get(dtype, _INTEGER).get(op)
+    template = _TABLES.get(carrier_of(dtype), _INTEGER).get(op)
     if template is None:
         return None
     text = template.format(*args, all=", ".join(args), bits=8 * dtype.itemsize, type=TYPES[dtype])
@@ -82,9 +88,20 @@ def spelling(op: str, dtype: torch.dtype, *args: str) -> str | None:
 
 def cast(value: str, node: Node) -> str:
     value = f"({value} != 0)" if node.dtype is torch.bool else value
-    if node.args[0].dtype.is_floating_point and node.dtype.itemsize < 4:
+    dtype = carrier_of(node.dtype)
+    if node.args[0].dtype.is_floating_point and dtype.itemsize < 4:
         value += ".to(tl.int64)"  # so that it wraps around, as in torch
-    return f"{value}.to({TYPES[node.dtype]})"
+    return f"{value}.to({TYPES[dtype]})"
+
+
+def nearest(value: str, dtype: torch.dtype) -> str:
+    """`value` rounded to a number that `dtype` has.
+
+    Every result is, as in torch: the backward pass may recompute one with torch and compare.
+    """
+    if dtype is torch.float16:
+        return f"{value}.to(tl.float16).to(tl.float32)"
+    return f"nearest_bfloat16({value})" if dtype is torch.bfloat16 else value
 
 
 def full(dims: str, number: float, dtype: torch.dtype) -> str:
@@ -92,5 +109,5 @@ def full(dims: str, number: float, dtype: torch.dtype) -> str:
         return f"tl.full({dims}, {int(number)}, {TYPES[dtype]})"
     number = torch.tensor(number, dtype=dtype, device="cpu").item()
     text = repr(number) if math.isfinite(number) else f'float("{number}")'
-    filled = f"tl.full({dims}, {text}, {TYPES[dtype]})"
+    filled = f"tl.full({dims}, {text}, {TYPES[carrier_of(dtype)]})"
     return f"({filled} * -1.0)" if text == "-0.0" else filled  # `tl.full` drops a zero's sign

@@ -6,16 +6,16 @@ import functools
 import hashlib
 import importlib
 import linecache
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from unpadded.backends.triton.elementwise import LIBDEVICE, TYPES
-from unpadded.backends.triton.kernel import Kernel
 from unpadded.compiler.ir.maps import MAPS
 from unpadded.compiler.refusal import Refusal
 
@@ -27,6 +27,19 @@ _FOLDS = {
     "fold_amax": "_elementwise_max",
     "fold_amin": "_elementwise_min",
 }
+_NEAREST_BFLOAT16 = "def nearest_bfloat16(x):\n    return x.to(tl.bfloat16).to(tl.float32)\n"
+# The backward pass may recompute `a * b + c` with torch and compare, so it must not be fused.
+_UNFUSED = {"enable_fp_fusion": False}
+STEP_PARAMETER = "first_slot"  # an integer that changes at each launch, and must not be compiled in
+
+
+class Launchable(Protocol):
+    name: str
+    text: str
+    parameters: dict[str, torch.dtype]  # the pointers, which come first
+
+    def options(self) -> Mapping[str, int | str]:
+        """Triton's own, and in capitals the values of the kernel's `tl.constexpr` parameters."""
 
 
 def import_triton() -> Any:
@@ -45,62 +58,68 @@ def is_interpreted() -> bool:
     return bool(import_triton().knobs.runtime.interpret)
 
 
-def launch(kernel: Kernel, programs: int, arguments: Sequence[Tensor]) -> None:
-    arguments = [t.view(torch.uint8) if t.dtype is torch.bool else t for t in arguments]
+@contextmanager
+def launching(device: torch.device) -> Iterator[None]:
+    # The interpreter computes with NumPy, which would warn of what the spare lanes hold.
+    with torch.cuda.device(device if device.type == "cuda" else -1), np.errstate(all="ignore"):
+        yield
+
+
+def pointer(tensor: Tensor) -> Tensor:
+    return tensor.view(torch.uint8) if tensor.dtype is torch.bool else tensor
+
+
+def launch(kernel: Launchable, programs: int, arguments: Sequence[Tensor | int]) -> None:
+    """To be called while `launching`, with each tensor as a `pointer`."""
     run = _function(kernel.text, kernel.name, is_interpreted())[(programs,)]
     try:
-        # The interpreter computes with NumPy, which would warn of what the spare lanes hold.
-        with torch.cuda.device_of(arguments[0]), np.errstate(all="ignore"):
-            run(*arguments, ROWS=kernel.launch.rows, **_options(kernel))
+        run(*arguments, **kernel.options(), **_UNFUSED)
     except import_triton().OutOfResources as error:
         sizes = f"it needs {error.required} of {error.name}, and the limit is {error.limit}"
-        raise Refusal(f"is too wide for this GPU: {sizes}", "Make it narrower") from None
+        raise Refusal(f"is too wide for this GPU: {sizes}") from None
 
 
-def compile_for(kernel: Kernel, capability: int) -> Any:
+def compile_for(kernel: Launchable, capability: int) -> Any:
     """Triton's `CompiledKernel` for an NVIDIA architecture, such as 90. This needs no GPU."""
     triton = import_triton()
     language = importlib.import_module("triton.language")
-    signature = {
-        name: f"*{getattr(language, TYPES[dtype].removeprefix('tl.')).mangle()}"
-        for name, dtype in kernel.parameters.items()
-    }
+    function, options = _function(kernel.text, kernel.name, False), dict(kernel.options())
+    constants = {name: options.pop(name) for name in function.arg_names if name.isupper()}
+    signature = {name: "constexpr" if name in constants else "i32" for name in function.arg_names}
+    for name, dtype in kernel.parameters.items():
+        signature[name] = f"*{getattr(language, TYPES[dtype].removeprefix('tl.')).mangle()}"
     # What a launch finds out about the tensors that torch allocates.
-    aligned = {(at,): [["tt.divisibility", 16]] for at in range(len(signature))}
-    source = triton.compiler.ASTSource(
-        _function(kernel.text, kernel.name, False),
-        signature | {"ROWS": "constexpr"},
-        {"ROWS": kernel.launch.rows},
-        aligned,
-    )
+    aligned = {(at,): [["tt.divisibility", 16]] for at in range(len(kernel.parameters))}
+    source = triton.compiler.ASTSource(function, signature, constants, aligned)
     target = triton.backends.compiler.GPUTarget("cuda", capability, 32)
-    return triton.compile(source, target, _options(kernel))
-
-
-def _options(kernel: Kernel) -> dict[str, Any]:
-    # The backward pass may recompute `a * b + c` with torch and compare, so it must not be fused.
-    _, warps, stages = kernel.launch
-    return {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}
+    return triton.compile(source, target, options | _UNFUSED)
 
 
 @functools.lru_cache(maxsize=512)
 def _function(text: str, name: str, interpreted: bool) -> Any:
     triton, language = import_triton(), importlib.import_module("triton.language")
-    folds = {ours: getattr(language.standard, theirs) for ours, theirs in _FOLDS.items()}
-    libdevice: object
+    scope = {ours: getattr(language.standard, theirs) for ours, theirs in _FOLDS.items()}
     if interpreted:
         decorate = triton.jit
-        libdevice = SimpleNamespace(**{f: _with_torch(MAPS[op]) for op, f in LIBDEVICE.items()})
+        functions = {f: _with_torch(MAPS[op]) for op, f in LIBDEVICE.items()}
+        scope["libdevice"] = SimpleNamespace(**functions)
+        # The interpreter's own conversion truncates, where a GPU's rounds.
+        scope["nearest_bfloat16"] = _with_torch(lambda x: x.bfloat16().float())
     else:
         decorate = triton.JITFunction
-        libdevice = importlib.import_module("triton.language.extra.libdevice")
-        folds = {ours: decorate(fold.fn) for ours, fold in folds.items()}
+        scope = {ours: decorate(fold.fn) for ours, fold in scope.items()}
+        scope["libdevice"] = importlib.import_module("triton.language.extra.libdevice")
+        scope["nearest_bfloat16"] = decorate(_define(_NEAREST_BFLOAT16, "nearest_bfloat16", {}))
+    return decorate(_define(text, name, scope), do_not_specialize=[STEP_PARAMETER])
+
+
+def _define(text: str, name: str, scope: Mapping[str, Any]) -> Any:
     # Triton reads a function's source through `inspect`, which looks here before it looks on disk.
     path = f"<unpadded {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
     linecache.cache[path] = (len(text), None, text.splitlines(keepends=True), path)
-    scope = {"__name__": __name__, "tl": language, "libdevice": libdevice, **folds}
-    exec(compile(text, path, "exec", dont_inherit=True), scope)
-    return decorate(scope[name])
+    names = {"__name__": __name__, "tl": importlib.import_module("triton.language"), **scope}
+    exec(compile(text, path, "exec", dont_inherit=True), names)
+    return names[name]
 
 
 def _with_torch(function: Callable[..., Tensor]) -> Callable[..., Any]:

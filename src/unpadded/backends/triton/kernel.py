@@ -1,4 +1,4 @@
-"""The source of the kernel that runs a loop's steps. Nothing here needs Triton itself.
+"""The source of the persistent kernel, which runs all of a loop's steps. It needs no Triton.
 
 Sequences are ranked longest first, and each program owns `ROWS` neighbours. Its states are
 variables of the time loop. The token of rank `r` at step `t` is in slot `starts[t] + r`.
@@ -12,15 +12,16 @@ from typing import NamedTuple
 import torch
 
 from unpadded.backends.triton import tiles
-from unpadded.backends.triton.elementwise import TYPES, full
+from unpadded.backends.triton.elementwise import full
 from unpadded.backends.triton.limits import choose_launch
 from unpadded.backends.triton.operations import Operations
 from unpadded.backends.triton.source import Source
+from unpadded.backends.triton.steps import Steps
 from unpadded.backends.triton.tiles import Tile, affine, along, dims, in_bounds
 from unpadded.backends.triton.values import Values
 from unpadded.compiler.ir import Node, Rate, ancestors
+from unpadded.compiler.record.carriers import HALF
 from unpadded.compiler.refusal import Refusal
-from unpadded.compiler.stage import Loop
 
 
 class Arrays(NamedTuple):
@@ -40,20 +41,13 @@ class Kernel:
     `checks`, which the kernel overwrites if that check fails.
     """
 
-    def __init__(
-        self, loop: Loop, reads: Sequence[Node], collected: Sequence[Node], totals: Sequence[Node]
-    ) -> None:
-        given = [n for n in reads if n.size and n.kind != "constant" and n not in loop.states]
-        self._next = {s: n for s, n in zip(loop.states, loop.next_states, strict=True) if s.size}
-        self.arrays = Arrays(
-            given, list(self._next), list(self._next), list(collected), list(totals)
-        )
-        roots = [*self._next.values(), *collected, *totals]
-        self._steps = ancestors(roots, [*reads, *loop.states])
+    def __init__(self, steps: Steps) -> None:
+        given, self._next, collected, totals, is_backward = steps
+        self.arrays = Arrays(given, list(self._next), list(self._next), collected, totals)
+        self._steps = ancestors([*self._next.values(), *collected, *totals], [*given, *self._next])
         for node in (*given, *self._next, *self._steps):
-            if node.dtype not in TYPES:
-                action = f"computes in {node.dtype}, which the Triton kernel does not support"
-                raise Refusal(action, "Use float32 or float64")
+            if node.dtype in HALF:
+                raise Refusal(f"computes in {node.dtype}, and one kernel only in full precision")
 
         self.parameters = dict.fromkeys(("lengths", "starts", "faults"), torch.int64)
         for kind, nodes in self.arrays._asdict().items():
@@ -61,15 +55,22 @@ class Kernel:
         self._source = Source()
         self._values = Values(self._source, {n: f"given{at}" for at, n in enumerate(given)})
         self._operations = Operations(self._values)
-        self._write(loop.is_backward)
+        self._write(is_backward)
 
-        self.name = "backward_loop" if loop.is_backward else "forward_loop"
-        header = f"def {self.name}({', '.join(self.parameters)}, ROWS: tl.constexpr):"
+        self.name = "backward_loop" if is_backward else "forward_loop"
+        constants = "ROWS: tl.constexpr, PRECISION: tl.constexpr"
+        header = f"def {self.name}({', '.join(self.parameters)}, {constants}):"
         self.text = "\n".join([header, *self._source.lines, ""])
         self.checks = self._operations.checks
         carried = sum(tiles.rounded(node.nbytes) for node in (*self._next, *totals))
-        panel = self._operations.panel_bytes
-        self.launch = choose_launch(self._values.widest_bytes, carried, panel)
+        panel, weight = self._operations.panel_bytes, self._operations.weight_bytes
+        self.launch = choose_launch(self._values.widest_bytes, carried, panel, weight)
+
+    def options(self) -> dict[str, int | str]:
+        """TF32 is read at each launch, as torch reads it at each product."""
+        rows, warps, stages = self.launch
+        precision = "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+        return {"ROWS": rows, "PRECISION": precision, "num_warps": warps, "num_stages": stages}
 
     def _write(self, is_backward: bool) -> None:
         source, values = self._source, self._values
@@ -84,7 +85,7 @@ class Kernel:
 
         # Not `range`: with NumPy 2.4, Triton 3.6's interpreter cannot take a loaded bound for one.
         source.line(f"step = {'longest - 1' if is_backward else 'longest * 0'}")
-        with source.loop(f"while {'step >= 0' if is_backward else 'step < longest'}"):
+        with source.block(f"while {'step >= 0' if is_backward else 'step < longest'}"):
             source.line("running = step < length")
             source.line("slot = tl.load(starts + step) + rank")
             self._write_step(states, totals)
@@ -109,7 +110,8 @@ class Kernel:
         for (name, shape), node in zip(totals, self.arrays.totals, strict=True):
             updates.append((name, shape, f"{name} + {values.read(node, shape)}"))
         # All are computed before any is assigned, since one state may be the next of another.
-        kept = [values.where([along("running", -1, s)], new, name) for name, s, new in updates]
+        where = self._source.where
+        kept = [where([along("running", -1, s)], new, name) for name, s, new in updates]
         for (name, _, _), value in zip(updates, kept, strict=True):
             self._source.line(f"{name} = {value}")
 

@@ -2,31 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
 
 from unpadded.backends.triton import tiles
-from unpadded.backends.triton.elementwise import TYPES, cast, full, spelling
-from unpadded.backends.triton.limits import dot_depth, fold_depth
+from unpadded.backends.triton.arithmetic import Arithmetic, inexpressible
+from unpadded.backends.triton.elementwise import TYPES, full
+from unpadded.backends.triton.limits import dot_depth, fold_depth, is_matrix_product
 from unpadded.backends.triton.tiles import Shape, Tile, affine, along, counter, dims, in_bounds
 from unpadded.backends.triton.values import Values
-from unpadded.compiler.ir import Node, Rate, build
+from unpadded.compiler.ir import Node, build
 from unpadded.compiler.ir.layout import row_major
 from unpadded.compiler.ir.maps import REDUCTIONS, identity
-from unpadded.compiler.refusal import Refusal
-
-# A smaller matrix would leave most of the smallest `tl.dot` empty.
-_SHALLOWEST_DOT, _NARROWEST_DOT = 8, 9
 
 
 class Operations:
     def __init__(self, values: Values) -> None:
         self._values, self._source, self._let = values, values.source, values.source.let
         self.checks: list[Node] = []  # the nodes that can fail, each with its word of `faults`
+        self._arithmetic = Arithmetic(self._source, self.checks)
+        self._apply = self._arithmetic.apply
         self.panel_bytes = 0  # of the largest piece of a weight that one `tl.dot` takes
+        self.weight_bytes = 0  # of the largest such weight
 
     def compute(self, node: Node) -> Tile:
         """The node's value for each row. For a total, that is one token's share."""
@@ -39,34 +38,16 @@ class Operations:
             "contract": self._contract,
         }
         if node.kind not in kinds:
-            what = node.function.name if node.kind == "opaque" else node.kind
-            raise Refusal(f"has {what} in its loop, which the Triton kernel cannot express")
+            raise inexpressible(node)
         tile = kinds[node.kind](node)
         self._values.account_for(tile.shape, node.dtype)
         return tile
 
     def _map(self, node: Node) -> Tile:
-        op, dtype, shape = node.op, node.args[-1].dtype, self._values.shape_for(node.args)
+        shape = self._values.shape_for(node.args)
         args = [self._values.read(arg, shape) for arg in node.args]
-        if op == "cast":
-            return Tile(self._let(cast(args[0], node)), shape)
-        if op == "check_index":
-            index, bound = args
-            is_bad = f"({index} < 0) | ({index} >= {bound})"
-            return Tile(self._checked(node, Tile(index, shape), is_bad, 0), shape)
-        is_safe = node.args[-1].kind == "constant" and not node.args[-1].is_zero
-        if op in ("div", "fmod") and not dtype.is_floating_point and not is_safe:
-            args[1] = self._checked(node, Tile(args[1], shape), f"{args[1]} == 0", 1)
-        return Tile(self._apply(op, dtype, *args), shape)
-
-    def _checked(self, node: Node, operand: Tile, is_bad: str, harmless: int) -> str:
-        """`operand` made harmless. A bad value is reported by how far it is from `harmless`."""
-        (value, shape), is_bad = operand, self._let(is_bad)
-        mask = tiles.all_of([is_bad, along("running", -1, shape), *in_bounds(shape)])
-        word = f"faults + {full(dims(shape), len(self.checks), torch.int32)}"
-        self._source.line(f"tl.store({word}, {value}.to(tl.int64) - {harmless}, {mask})")
-        self.checks.append(node)
-        return self._values.where([is_bad], str(harmless), value)
+        live = [along("running", -1, shape), *in_bounds(shape)]
+        return Tile(self._arithmetic.map(node, args, dims(shape), live), shape)
 
     def _concat(self, node: Node) -> Tile:
         values, outer, edges = self._values, node.outer, build.part_edges(node)
@@ -83,7 +64,7 @@ class Operations:
                 parts.append(values.take(part, index, shape, [*inside, *in_bounds(shape)]))
         joined = parts[0]
         for part_value, start in zip(parts[1:], starts[1:], strict=False):
-            joined = values.where([f"{counter(1, shape)} >= {start}"], part_value, joined)
+            joined = self._source.where([f"{counter(1, shape)} >= {start}"], part_value, joined)
         return self._squeeze(Tile(joined, shape))
 
     def _reduce(self, node: Node) -> Tile:
@@ -107,7 +88,7 @@ class Operations:
         shape = (node.size // inner, inner)
         depth = fold_depth(index.size, shape)
         result = self._accumulator(op, node.dtype, dims(shape))
-        with self._chunks(index.size, depth) as start:
+        with self._source.chunks(index.size, depth) as start:
             wide = (depth, *shape)
             given = self._chunk(source, (index.size, 1, inner), 0, depth, start)
             targets = self._chunk(index, (index.size, 1, 1), 0, depth, start)
@@ -121,14 +102,12 @@ class Operations:
 
     def _contract(self, node: Node) -> Tile:
         (left, right), (groups, m, k, n) = node.args, node.contraction
-        is_weight = right.rate <= Rate.WEIGHT and right in self._values.pointers
-        is_large = k >= _SHALLOWEST_DOT and n >= _NARROWEST_DOT
-        if node.dtype.is_floating_point and is_weight and is_large:
+        if is_matrix_product(node) and right in self._values.pointers:
             return self._dot(node)
         shape = (groups, m, n)
         depth = fold_depth(k, shape)
         result = self._accumulator("sum", node.dtype, dims(shape))
-        with self._chunks(k, depth) as start:
+        with self._source.chunks(k, depth) as start:
             wide = (groups, m, depth, n)
             a = self._chunk(left, (groups, m, k, 1), 2, depth, start)
             b = self._chunk(right, (groups, 1, k, n), 2, depth, start)
@@ -144,34 +123,27 @@ class Operations:
         depth = dot_depth(k, (groups, n), node.dtype)
         panel = (groups, depth, n)
         self.panel_bytes = max(self.panel_bytes, tiles.lanes(panel) * node.dtype.itemsize)
+        self.weight_bytes = max(self.weight_bytes, right.nbytes)
         batch = f"{tiles.rounded(groups)}, " if groups > 1 else ""
         rows, columns = f"ROWS * {tiles.rounded(m)}", tiles.rounded(n)
         result = self._accumulator("sum", node.dtype, f"[{batch}{rows}, {columns}]")
-        with self._chunks(k, depth) as start:
+        with self._source.chunks(k, depth) as start:
             a = self._chunk(left, (groups, m, k), 2, depth, start)
             if k % depth:
-                a = self._values.where(
+                a = self._source.where(
                     [f"{start} + {counter(2, (groups, m, depth))} < {k}"], a, "0"
                 )
             a = let(f"tl.permute({a}, [1, 0, 2, 3])") if groups > 1 else a
             a = let(f"tl.reshape({a}, [{batch}{rows}, {depth}])")
             b = self._values.panel(right, (groups, k, n), depth, start)
-            precision = f'input_precision="ieee", out_dtype={TYPES[node.dtype]}'
+            operands = "PRECISION" if node.dtype is torch.float32 else '"ieee"'
+            precision = f"input_precision={operands}, out_dtype={TYPES[node.dtype]}"
             self._source.line(f"{result} = tl.dot({a}, {b}, {result}, {precision})")
         if groups > 1:
             result = let(f"tl.reshape({result}, [{batch}ROWS, {tiles.rounded(m)}, {columns}])")
             result = let(f"tl.permute({result}, [1, 0, 2, 3])")
         shape = tiles.squeezed(groups, m, n)
         return Tile(let(f"tl.reshape({result}, {dims(shape)})"), shape)
-
-    @contextmanager
-    def _chunks(self, extent: int, depth: int) -> Iterator[str]:
-        """Repeats the code that is written inside for each start of `depth` out of `extent`."""
-        if depth >= extent:
-            yield "0"
-        else:
-            with self._source.loop(f"for start in range(0, {extent}, {depth})"):
-                yield "start"
 
     def _chunk(self, node: Node, shape: Shape, axis: int, depth: int, start: str) -> str:
         """`depth` slices along `axis` of `node`, taken as `shape`."""
@@ -187,31 +159,14 @@ class Operations:
         self, op: str, dtype: torch.dtype, terms: Tile, axis: int, conditions: Sequence[str]
     ) -> Tile:
         """Reduces one axis, over the lanes where the `conditions` hold."""
-        values, (value, shape) = self._values, terms
-        values.account_for(shape, dtype)
-        nothing = full(dims(shape), identity(op, dtype), dtype)
-        value = values.where(conditions, value, nothing)
-        if dtype is torch.bool:
-            op = "amax" if op in ("sum", "amax") else "amin"
-        if dtype.is_floating_point and op in ("amax", "amin"):
-            # Triton's extremes skip NaNs, and torch's return them.
-            is_nan = [self._let(f"{value} != {value}")]
-            nans = self._let(f"tl.reduce({values.where(is_nan, value, '0')}, {axis + 1}, fold_sum)")
-            value = values.where(is_nan, nothing, value)
-            extreme = self._let(f"tl.reduce({value}, {axis + 1}, fold_{op})")
-            value = values.where([f"{nans} != {nans}"], nans, extreme)
-        else:
-            value = self._let(f"tl.reduce({value}, {axis + 1}, fold_{op})")
+        value, shape = terms
+        self._values.account_for(shape, dtype)
+        value = self._source.where(conditions, value, full(dims(shape), identity(op, dtype), dtype))
+        value = self._arithmetic.fold(op, dtype, value, dims(shape), axis + 1)
         return Tile(value, (*shape[:axis], *shape[axis + 1 :]))
 
     def _accumulator(self, op: str, dtype: torch.dtype, extents: str) -> str:
         return self._source.variable(full(extents, identity(op, dtype), dtype))
-
-    def _apply(self, op: str, dtype: torch.dtype, *args: str) -> str:
-        expression = spelling(op, dtype, *args)
-        if expression is None:
-            raise Refusal(f"computes {op} in {dtype}, which the Triton kernel cannot express")
-        return self._let(expression)
 
     def _squeeze(self, tile: Tile) -> Tile:
         shape = tiles.squeezed(*tile.shape)

@@ -1,21 +1,26 @@
-"""Running a staged loop with its steps in one Triton kernel."""
+"""Running a staged loop with its steps in Triton kernels, in whichever form it fits."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import os
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from unpadded.backends.batch import Batch, TimeMajor
+from unpadded._cached import cached
+from unpadded.backends.batch import TimeMajor
 from unpadded.backends.torch_ops import TorchLoop
 from unpadded.backends.triton import jit
-from unpadded.backends.triton.kernel import Kernel
-from unpadded.compiler.ir import Node, Rate
-from unpadded.compiler.ir.evaluate import Values, division_error, flat, index_error
+from unpadded.backends.triton.elementwise import TYPES
+from unpadded.backends.triton.persistent import Persistent
+from unpadded.backends.triton.steps import Inputs, Outputs, Steps
+from unpadded.backends.triton.stepwise import Stepwise
+from unpadded.compiler.ir import Node, Rate, ancestors
+from unpadded.compiler.ir.evaluate import Values, flat
 from unpadded.compiler.refusal import Refusal
 from unpadded.compiler.stage import Loop
+
+_FORMS = ("auto", "stepwise")
 
 
 class TritonLoop(TorchLoop):
@@ -26,11 +31,36 @@ class TritonLoop(TorchLoop):
         if any(node.ragged_axis for node in loop.nodes):
             raise Refusal("reads a ragged static input, which the Triton kernel cannot express")
         super().__init__(loop)
-        collected = [node for node in self._collected if node.size]
-        self.kernel = Kernel(loop, self._during.reads, collected, self._during.totals)
+        reads = [node for node in self._during.reads if node not in loop.states]
+        given = [node for node in reads if node.size and node.kind != "constant"]
+        states = {s: n for s, n in zip(loop.states, loop.next_states, strict=True) if s.size}
+        collected, totals = [n for n in self._collected if n.size], list(self._during.totals)
+        for node in (*given, *states, *ancestors([*states.values(), *collected, *totals], given)):
+            if node.dtype not in TYPES:
+                action = f"computes in {node.dtype}, which the Triton kernel does not support"
+                raise Refusal(action, "Use another dtype")
+        self._steps = Steps(given, states, collected, totals, loop.is_backward)
+        self._fitting: Persistent | Stepwise
+        self._obstacle: Refusal | None = None  # to the persistent form
+        try:
+            self._fitting = Persistent(self._steps)
+        except Refusal as obstacle:
+            self._go_stepwise(obstacle)
+
+    @property
+    def form(self) -> Persistent | Stepwise:
+        asked = os.environ.get("UNPADDED_TRITON_FORM") or "auto"
+        if asked not in _FORMS:
+            raise ValueError(f"UNPADDED_TRITON_FORM must be auto or stepwise, but is {asked!r}.")
+        return self._stepwise if asked == "stepwise" else self._fitting
 
     def source(self) -> str:
-        return self.kernel.text
+        return self.form.source()
+
+    def describe(self) -> list[str]:
+        """Lines for `explain`: the form that runs, and what ruled out the other."""
+        reasons = [f"{'because:':17}{self._obstacle}"] if self._obstacle else []
+        return [f"{'form:':17}{self.form.describe()}", *reasons]
 
     @staticmethod
     def refusal_on(device: torch.device) -> Refusal | None:
@@ -41,64 +71,43 @@ class TritonLoop(TorchLoop):
         action += " (or, slowly and for testing, on the CPU with TRITON_INTERPRET=1)"
         return Refusal(action, "Move the model and its inputs to a GPU")
 
-    def __call__(
-        self,
-        batch: Batch,
-        inputs: Sequence[Tensor],
-        shapes: Sequence[Sequence[int]],
-        saved: Sequence[Tensor],
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        try:
-            return super().__call__(batch, inputs, shapes, saved)
-        except Refusal as too_wide:  # only a launch finds out what this card has room for
-            raise too_wide.as_error("this step", "triton", "torch") from None
+    @cached
+    def _stepwise(self) -> Stepwise:
+        return Stepwise(self._steps)
+
+    def _go_stepwise(self, obstacle: Refusal) -> None:
+        self._fitting, self._obstacle = self._stepwise, obstacle.without_frames()
 
     def _run_steps(
         self, layout: TimeMajor, first: list[Tensor], fixed: Values, values: Values, totals: Values
     ) -> list[Tensor]:
-        kernel, sequences, tokens = self.kernel, len(layout.order), len(layout.slots)
-        arrays, device = kernel.arrays, layout.order.device
+        steps, tokens = self._steps, len(layout.slots)
 
         def given(node: Node) -> Tensor:
             if node.rate is Rate.SEQUENCE:
-                return fixed[node][layout.order].contiguous()
-            return (flat(values[node], tokens) if node.varies else fixed[node]).contiguous()
+                return fixed[node][layout.order]
+            return flat(values[node], tokens) if node.varies else fixed[node]
 
-        def empty(node: Node, rows: int) -> Tensor:
-            return torch.empty(rows, node.size, dtype=node.dtype, device=device)
+        states = dict(zip(self.loop.states, first, strict=True))
+        tensors = {node: given(node).contiguous() for node in steps.given}
+        tensors |= {node: states[node].contiguous() for node in steps.states}
+        outputs = self._launch(
+            Inputs(layout.sizes, len(layout.order), layout.order.device, tensors)
+        )
 
-        initial = dict(zip(self.loop.states, first, strict=True))
-        last = {node: empty(node, sequences) for node in initial}
-        collected = {node: empty(node, tokens) for node in self._collected}
-        shares = {node: empty(node, sequences) for node in arrays.totals}
-        programs = -(-sequences // kernel.launch.rows)
-        tables = _tables(layout.sizes, sequences, programs * kernel.launch.rows, len(kernel.checks))
-        lengths, starts, faults = (torch.from_numpy(table).to(device) for table in tables)
-        arguments = [lengths, starts, faults, *map(given, arrays.given)]
-        arguments += [initial[node].contiguous() for node in arrays.first]
-        arguments += [last[node] for node in arrays.last]
-        arguments += [*(collected[node] for node in arrays.collected), *shares.values()]
-        jit.launch(kernel, programs, arguments)
-        if kernel.checks:
-            _raise_first_fault(kernel.checks, faults.tolist())
-
-        values |= collected
-        for node, share in shares.items():
+        for node in self._collected:
+            if not node.size:
+                values[node] = layout.order.new_empty(tokens, 0, dtype=node.dtype)
+        values |= zip(steps.collected, outputs.collected, strict=True)
+        for node, share in zip(steps.totals, outputs.shares, strict=True):
             totals[node] += share[layout.ranks] if node.rate is Rate.SEQUENCE else share.sum(0)
-        return list(last.values())
+        states |= zip(steps.states, outputs.last, strict=True)
+        return list(states.values())
 
-
-def _tables(sizes: list[int], sequences: int, rows: int, checks: int) -> list[np.ndarray]:
-    """The kernel's `lengths`, `starts` and `faults`, from how many sequences run at each step."""
-    running = np.array(sizes, dtype=np.int64)
-    lengths = np.searchsorted(-running, -np.arange(rows)).astype(np.int64)
-    lengths[sequences:] = -1
-    return [lengths, running.cumsum() - running, np.zeros(max(checks, 1), dtype=np.int64)]
-
-
-def _raise_first_fault(checks: Sequence[Node], faults: Sequence[int]) -> None:
-    for node, fault in zip(checks, faults, strict=True):
-        if fault and node.is_map("check_index"):
-            raise index_error(fault, int(node.args[1].number))
-        if fault:
-            raise division_error()
+    def _launch(self, inputs: Inputs) -> Outputs:
+        if isinstance(form := self.form, Persistent):
+            try:
+                return form(inputs)
+            except Refusal as too_wide:  # only a launch finds out what this card has room for
+                self._go_stepwise(too_wide)
+        return self._stepwise(inputs)

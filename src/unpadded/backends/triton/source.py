@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+
+from unpadded.backends.triton.tiles import all_of
 
 
 class Source:
@@ -29,8 +31,22 @@ class Source:
             self._names[expression] = self.variable(expression)
         return self._names[expression]
 
+    def where(self, conditions: Sequence[str], value: str, otherwise: str) -> str:
+        if not conditions:
+            return value
+        return self.let(f"tl.where({all_of(conditions)}, {value}, {otherwise})")
+
     @contextmanager
-    def loop(self, header: str) -> Iterator[None]:
+    def chunks(self, extent: int, depth: int, name: str = "start") -> Iterator[str]:
+        """Repeats the code that is written inside for each start of `depth` out of `extent`."""
+        if depth >= extent:
+            yield "0"
+        else:
+            with self.block(f"for {name} in range(0, {extent}, {depth})"):
+                yield name
+
+    @contextmanager
+    def block(self, header: str) -> Iterator[None]:
         self.line(f"{header}:")
         outside, self._names = self._names, dict(self._names)
         self._depth += 1

@@ -73,7 +73,7 @@ class Values:
         tile = self.tiles[node]
         if node.size == 1:
             return self._broadcast(self.reshape(tile, (1,) * len(shape)), shape)
-        lane = self.where(conditions, let(tiles.lane_of(let(index), tile.shape)), "0")
+        lane = self.source.where(conditions, let(tiles.lane_of(let(index), tile.shape)), "0")
         return self._gather(tile, lane, shape)
 
     def load(
@@ -103,11 +103,6 @@ class Values:
         index = affine(shape, row_major(shape))
         address, mask = self._access(pointer, rate, size, index, shape, in_bounds(shape))
         self.source.line(f"tl.store({address}, {tile.name}, {mask})")
-
-    def where(self, conditions: Sequence[str], value: str, otherwise: str) -> str:
-        if not conditions:
-            return value
-        return self.source.let(f"tl.where({all_of(conditions)}, {value}, {otherwise})")
 
     def reshape(self, tile: Tile, shape: Shape) -> str:
         """Axes of extent 1 are added by subscript. If `tl.reshape` makes one, and it is then
