@@ -3,8 +3,10 @@
 Run it with `make bench-gpu`. It needs a CUDA device, and prints its tables.
 """
 
+import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from importlib import metadata
 from typing import Any
@@ -28,6 +30,17 @@ from benchmarks.workloads import BATCHED, Workload
 
 MOST_OF_CUDNN, LEAST_OVER_LOOP = 1.5, 10
 CUSTOM_CELLS = ("gru", "layernorm_lstm", "mogrifier", "slstm")
+WORKLOADS = {
+    f"{name}, hidden {width}": BATCHED[name]._replace(width=width)
+    for name in ("words", "chars")
+    for width in (128, 256, 512)
+}
+# The ways to run `backend="triton"`. The targets are for the first, which is the default.
+FORMS = {
+    "Triton": {"UNPADDED_TRITON_FORM": "auto", "UNPADDED_CUDA_GRAPHS": "0"},
+    "Stepwise": {"UNPADDED_TRITON_FORM": "stepwise", "UNPADDED_CUDA_GRAPHS": "0"},
+    "Stepwise, as a graph": {"UNPADDED_TRITON_FORM": "stepwise", "UNPADDED_CUDA_GRAPHS": "1"},
+}
 NO_GPU = "This benchmark needs a CUDA device, and torch finds none. Nothing was measured."
 
 
@@ -55,11 +68,11 @@ def against_cudnn(workloads: Mapping[str, Workload], device: torch.device, effor
         forwards["packed"] = packed_layer(layer, xs, lengths)
         forwards["padded"] = padded_layer(layer, xs, lengths)
         took = _race(forwards, device, effort)
-        ratio = took["triton"] / min(took["packed"], took["padded"])
+        ratio = took["Triton"] / min(took["packed"], took["padded"])
         figures = [*map(duration, took.values()), times(ratio)]
         rows.append(Row(name, figures, f"≤ {MOST_OF_CUDNN}x", ratio <= MOST_OF_CUDNN, ratio > 1))
     peers = ("cuDNN, packed", "cuDNN, padded", "Triton over the faster cuDNN")
-    return Table(("LSTM", "Triton", "torch backend", "Loop", *peers), rows)
+    return Table(("LSTM", *FORMS, "torch backend", "Loop", *peers), rows)
 
 
 def against_loop(workloads: Mapping[str, Workload], device: torch.device, effort: Effort) -> Table:
@@ -69,9 +82,9 @@ def against_loop(workloads: Mapping[str, Workload], device: torch.device, effort
             xs, lengths = _batch(workload, device, effort)
             forwards = _on_cell(Placed(cell, workload.width, device), xs, lengths)
             took = _race(forwards, device, effort)
-            seconds, speed_up = list(took.values()), took["loop"] / took["triton"]
+            seconds, speed_up = list(took.values()), took["loop"] / took["Triton"]
             rows.append(speed_up_row(f"{cell}, {name}", seconds, speed_up, LEAST_OVER_LOOP))
-    return Table(("Cell", "Triton", "torch backend", "Loop", "Loop over Triton"), rows)
+    return Table(("Cell", *FORMS, "torch backend", "Loop", "Loop over Triton"), rows)
 
 
 def main() -> int:
@@ -85,7 +98,7 @@ def main() -> int:
         "Forward and backward, in float32. By torch's default, cuDNN alone may use TF32."
     )
     for measure in (against_cudnn, against_loop):
-        print(f"\n{measure(BATCHED, device, Effort()).markdown()}", flush=True)
+        print(f"\n{measure(WORKLOADS, device, Effort()).markdown()}", flush=True)
     return 0
 
 
@@ -96,7 +109,7 @@ def _batch(workload: Workload, device: torch.device, effort: Effort) -> tuple[Te
 
 
 def _on_cell(cell: Placed, xs: Tensor, lengths: list[int]) -> dict[str, Forward]:
-    """A time counts only if the answer is right, so the two backends are compared first."""
+    """A time counts only if the answer is right, so each form is compared with torch ops first."""
     tokens = trainable(xs)
 
     def scanned(backend: str) -> Tensor:
@@ -108,20 +121,39 @@ def _on_cell(cell: Placed, xs: Tensor, lengths: list[int]) -> dict[str, Forward]
         ys = scanned(backend)
         return [ys.detach(), *torch.autograd.grad(ys.sum(), [tokens, *cell.parameters()])]
 
-    for found, wanted in zip(outcome("triton"), outcome("torch"), strict=True):
-        torch.testing.assert_close(found, wanted, rtol=0, atol=1e-2 * float(wanted.abs().max()))
-    forwards: dict[str, Forward] = {name: partial(scanned, name) for name in ("triton", "torch")}
+    expected = outcome("torch")
+    for name in [*FORMS] * 2:  # a graph is captured at the second call
+        with _in_form(name):
+            for found, wanted in zip(outcome("triton"), expected, strict=True):
+                most = 1e-2 * float(wanted.abs().max())
+                torch.testing.assert_close(found, wanted, rtol=0, atol=most)
+    forwards: dict[str, Forward] = {name: partial(scanned, "triton") for name in FORMS}
+    forwards["torch"] = partial(scanned, "torch")
     return forwards | {"loop": python_loop(cell, xs, lengths)}
+
+
+@contextmanager
+def _in_form(name: str) -> Iterator[None]:
+    settings = FORMS.get(name, {})
+    before = {key: os.environ[key] for key in settings if key in os.environ}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for key in settings:
+            del os.environ[key]
+        os.environ.update(before)
 
 
 def _race(
     forwards: Mapping[str, Forward], device: torch.device, effort: Effort
 ) -> dict[str, float]:
-    def train(forward: Forward) -> None:
-        run([forward], is_training=True)
+    def train(name: str) -> None:
+        with _in_form(name):
+            run([forwards[name]], is_training=True)
         torch.get_device_module(device).synchronize()
 
-    return race({name: partial(train, forward) for name, forward in forwards.items()}, effort)
+    return race({name: partial(train, name) for name in forwards}, effort)
 
 
 if __name__ == "__main__":

@@ -155,8 +155,10 @@ def test_each_kind_of_product_goes_to_cublas(name, device, stepwise):
 
 @pytest.mark.parametrize(
     ("update", "repeats"),
-    [(lambda h: (h + h.roll(1, 1)) / 2, 14), (lambda h: h.sin(), 400)],
-    ids=["doubling", "deep"],
+    [
+        pytest.param(lambda h: (h + h.roll(1, 1)) / 2, 14, id="doubling"),
+        pytest.param(lambda h: h.sin(), 400, id="deep", marks=pytest.mark.slow),
+    ],
 )
 def test_long_chain_is_cut_before_its_source_explodes(update, repeats, device, stepwise):
     def step(x, h):
@@ -197,7 +199,7 @@ def errors(found, exact):
 @pytest.mark.parametrize(
     "name", [n if n == "lstm" else pytest.param(n, marks=pytest.mark.slow) for n in CELLS]
 )
-def test_half_precision_is_as_near_to_float64_as_torchs_own(name, dtype, device, monkeypatch):
+def test_half_precision_is_as_near_to_float64_as_torch_ops(name, dtype, device, monkeypatch):
     keep_half_precision(monkeypatch)
     cell, xs, init = zoo_case(name, 16, SHORT, dtype)
     arguments = {"xs": xs, "init": init}
@@ -205,7 +207,7 @@ def test_half_precision_is_as_near_to_float64_as_torchs_own(name, dtype, device,
     exact = outcome(one_at_a_time, "cpu", copy.deepcopy(cell).double(), wide, False)
     ours, torchs = (
         errors(outcome(scan, device, cell, arguments, False), exact)
-        for scan in (on_triton, partial(up.scan, backend="eager"))
+        for scan in (on_triton, partial(up.scan, backend="torch"))
     )
     assert f"computes in {dtype}" in forms(device, cell, xs, init)[1]
     assert max(ours.values()) <= 2 * max(torchs.values())

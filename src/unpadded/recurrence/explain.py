@@ -42,7 +42,8 @@ def explain(
         print(up.explain(cell, xs, init))
 
     The report has the backend, which is also its attribute `backend`, and what blocked a faster
-    one. For a compiled step it lists the work before, in and after the loop, forward and backward.
+    one. For a compiled step it lists the work before, in and after the loop, forward and backward,
+    and on Triton the form that each loop runs in.
     """
     call = Call(step, xs, init, static, reverse, level)
     flat, batch = call.step, call.batch

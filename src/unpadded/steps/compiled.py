@@ -101,7 +101,7 @@ class CompiledStep:
             raise CompileError(f"{self.step.name} cannot be frozen. {reason}") from None
 
     def source(self) -> str:
-        """The forward loop as text: LLVM IR, a Triton kernel, or else a list of ops."""
+        """The forward loop as text: LLVM IR, Triton kernels, or else a list of ops."""
         return self.binding.executable.forward(self.backend.replace("eager", "torch")).source()
 
     def __repr__(self) -> str:
