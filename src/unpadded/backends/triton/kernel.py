@@ -12,11 +12,11 @@ from typing import NamedTuple
 import torch
 
 from unpadded.backends.triton import tiles
+from unpadded.backends.triton.body import LoopBody
 from unpadded.backends.triton.elementwise import full
 from unpadded.backends.triton.limits import choose_launch
 from unpadded.backends.triton.operations import Operations
 from unpadded.backends.triton.source import Source
-from unpadded.backends.triton.steps import Steps
 from unpadded.backends.triton.tiles import Tile, affine, along, dims, in_bounds
 from unpadded.backends.triton.values import Values
 from unpadded.compiler.ir import Node, Rate, ancestors
@@ -41,8 +41,8 @@ class Kernel:
     `checks`, which the kernel overwrites if that check fails.
     """
 
-    def __init__(self, steps: Steps) -> None:
-        given, self._next, collected, totals, is_backward = steps
+    def __init__(self, body: LoopBody) -> None:
+        given, self._next, collected, totals, is_backward = body
         self.arrays = Arrays(given, list(self._next), list(self._next), collected, totals)
         self._steps = ancestors([*self._next.values(), *collected, *totals], [*given, *self._next])
         for node in (*given, *self._next, *self._steps):

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from unpadded.backends.triton import jit
 from unpadded.backends.triton.arithmetic import raise_first_fault
+from unpadded.backends.triton.body import Inputs, LoopBody, Outputs
 from unpadded.backends.triton.kernel import Kernel
-from unpadded.backends.triton.steps import Inputs, Outputs, Steps
 from unpadded.compiler.ir import Node
 
 
 class Persistent:
-    def __init__(self, steps: Steps) -> None:
-        self.kernel = Kernel(steps)
+    def __init__(self, body: LoopBody) -> None:
+        self.kernel = Kernel(body)
 
     def source(self) -> str:
         return self.kernel.text

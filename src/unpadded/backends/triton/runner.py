@@ -11,9 +11,9 @@ from unpadded._cached import cached
 from unpadded.backends.batch import TimeMajor
 from unpadded.backends.torch_ops import TorchLoop
 from unpadded.backends.triton import jit
+from unpadded.backends.triton.body import Inputs, LoopBody, Outputs
 from unpadded.backends.triton.elementwise import TYPES
 from unpadded.backends.triton.persistent import Persistent
-from unpadded.backends.triton.steps import Inputs, Outputs, Steps
 from unpadded.backends.triton.stepwise import Stepwise
 from unpadded.compiler.ir import Node, Rate, ancestors
 from unpadded.compiler.ir.evaluate import Values, flat
@@ -39,11 +39,11 @@ class TritonLoop(TorchLoop):
             if node.dtype not in TYPES:
                 action = f"computes in {node.dtype}, which the Triton kernel does not support"
                 raise Refusal(action, "Use another dtype")
-        self._steps = Steps(given, states, collected, totals, loop.is_backward)
+        self._body = LoopBody(given, states, collected, totals, loop.is_backward)
         self._fitting: Persistent | Stepwise
         self._obstacle: Refusal | None = None  # to the persistent form
         try:
-            self._fitting = Persistent(self._steps)
+            self._fitting = Persistent(self._body)
         except Refusal as obstacle:
             self._go_stepwise(obstacle)
 
@@ -73,7 +73,7 @@ class TritonLoop(TorchLoop):
 
     @cached
     def _stepwise(self) -> Stepwise:
-        return Stepwise(self._steps)
+        return Stepwise(self._body)
 
     def _go_stepwise(self, obstacle: Refusal) -> None:
         self._fitting, self._obstacle = self._stepwise, obstacle.without_frames()
@@ -81,7 +81,7 @@ class TritonLoop(TorchLoop):
     def _run_steps(
         self, layout: TimeMajor, first: list[Tensor], fixed: Values, values: Values, totals: Values
     ) -> list[Tensor]:
-        steps, tokens = self._steps, len(layout.slots)
+        body, tokens = self._body, len(layout.slots)
 
         def given(node: Node) -> Tensor:
             if node.rate is Rate.SEQUENCE:
@@ -89,8 +89,8 @@ class TritonLoop(TorchLoop):
             return flat(values[node], tokens) if node.varies else fixed[node]
 
         states = dict(zip(self.loop.states, first, strict=True))
-        tensors = {node: given(node).contiguous() for node in steps.given}
-        tensors |= {node: states[node].contiguous() for node in steps.states}
+        tensors = {node: given(node).contiguous() for node in body.given}
+        tensors |= {node: states[node].contiguous() for node in body.states}
         outputs = self._launch(
             Inputs(layout.sizes, len(layout.order), layout.order.device, tensors)
         )
@@ -98,10 +98,10 @@ class TritonLoop(TorchLoop):
         for node in self._collected:
             if not node.size:
                 values[node] = layout.order.new_empty(tokens, 0, dtype=node.dtype)
-        values |= zip(steps.collected, outputs.collected, strict=True)
-        for node, share in zip(steps.totals, outputs.shares, strict=True):
+        values |= zip(body.collected, outputs.collected, strict=True)
+        for node, share in zip(body.totals, outputs.shares, strict=True):
             totals[node] += share[layout.ranks] if node.rate is Rate.SEQUENCE else share.sum(0)
-        states |= zip(steps.states, outputs.last, strict=True)
+        states |= zip(body.states, outputs.last, strict=True)
         return list(states.values())
 
     def _launch(self, inputs: Inputs) -> Outputs:

@@ -20,7 +20,7 @@ from unpadded.backends.triton.jit import STEP_PARAMETER
 from unpadded.backends.triton.source import Source
 from unpadded.backends.triton.stepwise.elements import Elements, Lanes
 from unpadded.backends.triton.stepwise.nests import Nest, Store
-from unpadded.backends.triton.stepwise.plan import Array, Plan, Stage
+from unpadded.backends.triton.stepwise.plan import Array, Stage, StepPlan
 from unpadded.compiler.ir import Node, Rate
 from unpadded.compiler.ir.maps import REDUCTIONS
 
@@ -31,7 +31,7 @@ class StepKernel:
     """Its parameters are `faults`, the `arrays`, and `first_slot`. A row has `blocks` programs."""
 
     def __init__(
-        self, name: str, plan: Plan, stages: Sequence[Sequence[Nest]], checks: list[Node]
+        self, name: str, plan: StepPlan, stages: Sequence[Sequence[Nest]], checks: list[Node]
     ) -> None:
         self.name, self._plan = name, plan
         self.arrays: dict[Array, str] = {}

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from itertools import groupby
 
-from unpadded.backends.triton.steps import Inputs, Outputs, Steps
+from unpadded.backends.triton.body import Inputs, LoopBody, Outputs
 from unpadded.backends.triton.stepwise import replay
 from unpadded.backends.triton.stepwise.kernel import StepKernel
 from unpadded.backends.triton.stepwise.nests import Nest, nests_of
-from unpadded.backends.triton.stepwise.plan import Plan
+from unpadded.backends.triton.stepwise.plan import StepPlan
 from unpadded.backends.triton.stepwise.products import Product, products_for
 from unpadded.backends.triton.stepwise.time_loop import TimeLoop
 from unpadded.compiler.ir import Node
@@ -19,8 +19,8 @@ _MOST_FOR_ONE_PROGRAM = 2**14
 
 
 class Stepwise:
-    def __init__(self, steps: Steps) -> None:
-        self.steps, self.plan = steps, Plan(steps)
+    def __init__(self, body: LoopBody) -> None:
+        self.body, self.plan = body, StepPlan(body)
         self._replays = replay.Replays(self.prepare)
         self.checks: list[Node] = []
         self.launches: list[Product | StepKernel] = []
@@ -30,7 +30,7 @@ class Stepwise:
                     self.launches += products_for(node, self.plan)
                 continue
             for together in _kernels([nests_of(self.plan, stage) for stage in stages]):
-                name = f"{'backward' if steps.is_backward else 'forward'}_{len(self.launches)}"
+                name = f"{'backward' if body.is_backward else 'forward'}_{len(self.launches)}"
                 self.launches.append(StepKernel(name, self.plan, together, self.checks))
 
     def source(self) -> str:
@@ -45,7 +45,7 @@ class Stepwise:
         return f"stepwise, with {products} and {others} a step"
 
     def prepare(self, inputs: Inputs) -> TimeLoop:
-        return TimeLoop(self.steps, self.plan.homes.values(), self.launches, self.checks, inputs)
+        return TimeLoop(self.body, self.plan.homes.values(), self.launches, self.checks, inputs)
 
     def __call__(self, inputs: Inputs) -> Outputs:
         if replay.is_wanted() and (replayed := self._replays.run(inputs)) is not None:

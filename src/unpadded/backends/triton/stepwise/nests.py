@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from unpadded.backends.triton.stepwise.plan import Array, Plan, Stage, is_fold
+from unpadded.backends.triton.stepwise.plan import Array, Stage, StepPlan, is_fold
 from unpadded.backends.triton.tiles import rounded
 from unpadded.compiler.ir import Layout, Node, build
 
@@ -47,7 +47,7 @@ class Nest(NamedTuple):
         return -(-self.size // self.tile[0])
 
 
-def nests_of(plan: Plan, stage: Stage) -> list[Nest]:
+def nests_of(plan: StepPlan, stage: Stage) -> list[Nest]:
     alike = defaultdict(list)
     for node in plan.stages[stage]:
         for store in _stores(node, plan.homes[node]):

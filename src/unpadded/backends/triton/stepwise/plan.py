@@ -14,8 +14,8 @@ from typing import Literal, NamedTuple
 import torch
 
 from unpadded.backends.triton.arithmetic import can_fail, inexpressible
+from unpadded.backends.triton.body import LoopBody
 from unpadded.backends.triton.limits import is_matrix_product
-from unpadded.backends.triton.steps import Steps
 from unpadded.compiler.ir import Node, ancestors, build
 from unpadded.compiler.record.carriers import carrier_of
 
@@ -31,7 +31,7 @@ class Array(NamedTuple):
     """
 
     kind: Literal["given", "state", "next", "collected", "share", "scratch"]
-    node: Node  # as `Steps` knows it, so a `next` has its state's
+    node: Node  # as `LoopBody` knows it, so a `next` has its state's
     dtype: torch.dtype
 
     @property
@@ -44,18 +44,18 @@ class Stage(NamedTuple):
     turn: int  # within a level, each turn may read what those before it stored
 
 
-class Plan:
+class StepPlan:
     """`homes` has the array of each value that is in memory, and `stages` the ones to compute."""
 
-    def __init__(self, steps: Steps) -> None:
-        self.homes = {node: Array("given", node, node.dtype) for node in steps.given}
-        self.homes |= {node: Array("state", node, node.dtype) for node in steps.states}
+    def __init__(self, body: LoopBody) -> None:
+        self.homes = {node: Array("given", node, node.dtype) for node in body.given}
+        self.homes |= {node: Array("state", node, node.dtype) for node in body.states}
         self._given = set(self.homes)
-        for node in steps.totals:
+        for node in body.totals:
             self._house(node, Array("share", node, carrier_of(node.dtype)))
-        for node in steps.collected:
+        for node in body.collected:
             self._house(node, Array("collected", node, node.dtype))
-        for state, node in steps.states.items():
+        for state, node in body.states.items():
             self._house(node, Array("next", state, state.dtype))
 
         self.operands: dict[Node, list[Node]] = {}  # of each product, as cuBLAS will read them

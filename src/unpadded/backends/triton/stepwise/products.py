@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from unpadded.backends.triton.stepwise.plan import Array, Plan
+from unpadded.backends.triton.stepwise.plan import Array, StepPlan
 from unpadded.compiler.ir import Node
 
 
@@ -51,7 +51,7 @@ class Product(NamedTuple):
         getattr(torch, self.name)(left, right, out=result)
 
 
-def products_for(node: Node, plan: Plan) -> list[Product]:
+def products_for(node: Node, plan: StepPlan) -> list[Product]:
     """One call, unless a weight has several groups and each row several lines in each group."""
     groups, m, k, n = node.contraction
     operands = plan.operands[node]

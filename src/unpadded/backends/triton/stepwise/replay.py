@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 
 import torch
 
-from unpadded.backends.triton.steps import Inputs, Outputs
+from unpadded.backends.triton.body import Inputs, Outputs
 from unpadded.backends.triton.stepwise.time_loop import TimeLoop
 
 # Each graph holds all the memory of its call.

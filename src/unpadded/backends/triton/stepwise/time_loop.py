@@ -11,7 +11,7 @@ from torch import Tensor
 
 from unpadded.backends.triton import jit
 from unpadded.backends.triton.arithmetic import raise_first_fault
-from unpadded.backends.triton.steps import Inputs, Outputs, Steps
+from unpadded.backends.triton.body import Inputs, LoopBody, Outputs
 from unpadded.backends.triton.stepwise.kernel import StepKernel
 from unpadded.backends.triton.stepwise.plan import Array
 from unpadded.backends.triton.stepwise.products import Product
@@ -26,19 +26,19 @@ class TimeLoop:
 
     def __init__(
         self,
-        steps: Steps,
+        body: LoopBody,
         arrays: Iterable[Array],
         launches: Sequence[Product | StepKernel],
         checks: Sequence[Node],
         inputs: Inputs,
     ) -> None:
-        self._steps, self._launches, self._checks, self.inputs = steps, launches, checks, inputs
+        self._body, self._launches, self._checks, self.inputs = body, launches, checks, inputs
         self._faults = torch.empty(len(checks) or 1, dtype=torch.int64, device=inputs.device)
         self._tensors = {array: self._allocate(array) for array in arrays}
         self._ends_odd = torch.from_numpy(self._counts() % 2 == 1).to(inputs.device)[:, None]
         # A step cannot overwrite the state, which other programs may still be reading.
         traded = dict(self._tensors)
-        for state in steps.states:
+        for state in body.states:
             old, new = Array("state", state, state.dtype), Array("next", state, state.dtype)
             traded[old], traded[new] = traded[new], traded[old]
         self._sides = [(side, self._pointers(side)) for side in (self._tensors, traded)]
@@ -55,7 +55,7 @@ class TimeLoop:
                 tensor.copy_(given[array.node])
         spans = list(zip(accumulate(sizes), sizes, strict=True))
         with jit.launching(device):
-            for done, (stop, rows) in enumerate(spans[::-1] if self._steps.is_backward else spans):
+            for done, (stop, rows) in enumerate(spans[::-1] if self._body.is_backward else spans):
                 tensors, pointers = self._sides[done % 2]
                 for launch in self._launches:
                     if isinstance(launch, Product):
@@ -65,11 +65,11 @@ class TimeLoop:
 
     def outputs(self) -> Outputs:
         raise_first_fault(self._checks, self._faults)
-        steps, found = self._steps, {(a.kind, a.node): t for a, t in self._tensors.items()}
+        body, found = self._body, {(a.kind, a.node): t for a, t in self._tensors.items()}
         return Outputs(
-            [found["next", n].where(self._ends_odd, found["state", n]) for n in steps.states],
-            [found["collected", node] for node in steps.collected],
-            [found["share", node] for node in steps.totals],
+            [found["next", n].where(self._ends_odd, found["state", n]) for n in body.states],
+            [found["collected", node] for node in body.collected],
+            [found["share", node] for node in body.totals],
         )
 
     def _allocate(self, array: Array) -> Tensor:
@@ -91,6 +91,6 @@ class TimeLoop:
     def _counts(self) -> np.ndarray:
         """For each rank, how many steps the loop has taken when its sequence ends."""
         sizes, sequences, _, _ = self.inputs
-        if self._steps.is_backward:
+        if self._body.is_backward:
             return np.full(sequences, len(sizes))
         return np.searchsorted(-np.array(sizes), -np.arange(sequences))

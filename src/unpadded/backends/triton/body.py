@@ -11,7 +11,7 @@ from torch import Tensor
 from unpadded.compiler.ir import Node
 
 
-class Steps(NamedTuple):
+class LoopBody(NamedTuple):
     """The work that stays in the time loop. None of its nodes is empty."""
 
     given: list[Node]  # read: one row, or a row for each rank or each slot, as the rate says
@@ -31,7 +31,7 @@ class Inputs(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    """Tensors of `[rows, size]`, in the order of the nodes in `Steps`."""
+    """Tensors of `[rows, size]`, in the order of the nodes in `LoopBody`."""
 
     last: list[Tensor]
     collected: list[Tensor]
