@@ -199,18 +199,15 @@ def errors(found, exact):
 @pytest.mark.parametrize(
     "name", [n if n == "lstm" else pytest.param(n, marks=pytest.mark.slow) for n in CELLS]
 )
-def test_half_precision_is_as_near_to_float64_as_torch_ops(name, dtype, device, monkeypatch):
+def test_half_precision_is_within_a_few_roundings_of_float64(name, dtype, device, monkeypatch):
     keep_half_precision(monkeypatch)
     cell, xs, init = zoo_case(name, 16, SHORT, dtype)
     arguments = {"xs": xs, "init": init}
     wide = map_leaves(lambda t: t.to(torch.float64) if t.dtype is dtype else t, arguments)
     exact = outcome(one_at_a_time, "cpu", copy.deepcopy(cell).double(), wide, False)
-    ours, torchs = (
-        errors(outcome(scan, device, cell, arguments, False), exact)
-        for scan in (on_triton, partial(up.scan, backend="torch"))
-    )
+    found = outcome(on_triton, device, cell, arguments, False)
     assert f"computes in {dtype}" in forms(device, cell, xs, init)[1]
-    assert max(ours.values()) <= 2 * max(torchs.values())
+    assert max(errors(found, exact).values()) <= 4 * torch.finfo(dtype).eps
 
 
 def test_products_rounded_to_bfloat16_match_the_torch_backend(device):
