@@ -20,7 +20,7 @@ from unpadded.compiler.ir.maps import MAPS
 from unpadded.compiler.stage import Loop
 
 
-class Buffer(NamedTuple):
+class StepBuffer(NamedTuple):
     """A contiguous `[rows, size]` for a node's value, or for the next value of a state.
 
     With a `spread_axis`, each row is repeated for its positions along that ragged axis.
@@ -34,7 +34,7 @@ class Buffer(NamedTuple):
 class Operand(NamedTuple):
     """A window on one row of a buffer. The other rows continue it along `axis`, if it has one."""
 
-    buffer: Buffer
+    buffer: StepBuffer
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
@@ -51,22 +51,22 @@ class Instruction(NamedTuple):
     options: Mapping[str, Any] = {}
 
 
-class Step:
+class StepInstructions:
     """Computes the next states and what is `wanted` from what is `given`, and adds to `totals`."""
 
     def __init__(
         self, loop: Loop, given: Sequence[Node], wanted: Sequence[Node], totals: Sequence[Node]
     ) -> None:
         self.instructions: list[Instruction] = []
-        self.buffers = {node: Buffer(node) for node in (*given, *loop.states)}
-        self._spread: set[Buffer] = set()
+        self.buffers = {node: StepBuffer(node) for node in (*given, *loop.states)}
+        self._spread: set[StepBuffer] = set()
         roots = [*loop.next_states, *wanted, *(arg for total in totals for arg in total.args)]
         nodes = ancestors(roots, self.buffers)
         uses = Counter([*roots, *(arg for node in nodes for arg in node.args)])
         once = {node for node in nodes if uses[node] == 1}
         terms = {node: term for node in nodes if (term := _fusable_product(node, once))}
         pairs = zip(loop.states, loop.next_states, strict=True)
-        following = {Buffer(state, "next"): node for state, node in pairs}
+        following = {StepBuffer(state, "next"): node for state, node in pairs}
         self._homes, fused = {node: home for home, node in following.items()}, set(terms.values())
 
         for node in nodes:
@@ -148,27 +148,27 @@ class Step:
         out = _over_rows(self._define(node), Layout.of([node.size]), shape)
         self.instructions.append(Instruction(function, arguments, out, options))
 
-    def _define(self, node: Node) -> Buffer:
-        self.buffers[node] = self._homes.get(node, Buffer(node))
+    def _define(self, node: Node) -> StepBuffer:
+        self.buffers[node] = self._homes.get(node, StepBuffer(node))
         return self.buffers[node]
 
     def _new(self, node: Node) -> Node:
         self._define(node)
         return node
 
-    def _copy(self, node: Node, target: Buffer, domain: int = 0) -> None:
+    def _copy(self, node: Node, target: StepBuffer, domain: int = 0) -> None:
         shape = self._window(node)[1].shape
         ends = _over_rows(target, Layout.of([node.size]), shape), self._rows(node, shape, domain)
         self.instructions.append(Instruction(Tensor.copy_, ends))
 
-    def _window(self, node: Node) -> tuple[Buffer, Layout]:
+    def _window(self, node: Node) -> tuple[StepBuffer, Layout]:
         if node in self.buffers:
             return self.buffers[node], Layout.of([node.size])
         return self._in_a_buffer(node.args[0]), node.layout
 
-    def _in_a_buffer(self, node: Node) -> Buffer:
+    def _in_a_buffer(self, node: Node) -> StepBuffer:
         if node not in self.buffers:
-            self._copy(node, buffer := self._homes.get(node, Buffer(node)))
+            self._copy(node, buffer := self._homes.get(node, StepBuffer(node)))
             self.buffers[node] = buffer
         return self.buffers[node]
 
@@ -189,7 +189,7 @@ class Step:
             buffer = self._spread_over(buffer, domain)
         return _over_rows(buffer, layout, shape)
 
-    def _spread_over(self, buffer: Buffer, axis: int) -> Buffer:
+    def _spread_over(self, buffer: StepBuffer, axis: int) -> StepBuffer:
         if (repeated := buffer._replace(spread_axis=axis)) not in self._spread:
             size = buffer.node.size
             source, out = (_over_rows(b, Layout.of([size]), [size]) for b in (buffer, repeated))
@@ -210,7 +210,7 @@ class Step:
         return Operand(buffer, tuple(shape), tuple(strides), offset, None)
 
 
-def _over_rows(buffer: Buffer, layout: Layout, shape: Sequence[int]) -> Operand:
+def _over_rows(buffer: StepBuffer, layout: Layout, shape: Sequence[int]) -> Operand:
     # BLAS refuses a stride of 0 even on an axis of one element, and torch would then copy.
     pairs = zip(shape, layout.strides_over(shape) or (), row_major(shape), strict=True)
     strides = [stride if extent > 1 else plain for extent, stride, plain in pairs]

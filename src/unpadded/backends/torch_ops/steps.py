@@ -12,9 +12,9 @@ from torch import Tensor
 
 from unpadded._torch import below_autograd
 from unpadded.backends.batch import TimeMajor
-from unpadded.backends.torch_ops.instructions import Argument, Buffer, Operand, Step
+from unpadded.backends.torch_ops.instructions import Argument, Operand, StepBuffer, StepInstructions
 from unpadded.backends.torch_ops.running import Running
-from unpadded.backends.torch_ops.source import Source
+from unpadded.backends.torch_ops.step_function import StepFunction
 from unpadded.backends.torch_ops.storage import EndToEnd, Prefixes, States, Storage
 from unpadded.compiler.ir import Node, Rate
 from unpadded.compiler.ir.evaluate import Rows, Values, flat
@@ -27,8 +27,9 @@ class Steps:
     def __init__(
         self, loop: Loop, given: Sequence[Node], collected: Sequence[Node], totals: Sequence[Node]
     ) -> None:
-        step = Step(loop, given, collected, totals)
-        self.source, self.states, self.given = Source(step.instructions), loop.states, set(given)
+        step = StepInstructions(loop, given, collected, totals)
+        self.function = StepFunction(step.instructions)
+        self.states, self.given = loop.states, set(given)
         self.collected = {node: step.buffers[node] for node in collected}
         self.direction = -1 if loop.is_backward else 1
 
@@ -38,7 +39,7 @@ class Steps:
         """Adds what is collected to `values`, and returns the last states."""
         memory = _Memory(self, layout, first, values | fixed, totals)
         with below_autograd():
-            self.source.run(map(memory.column, self.source.arguments))
+            self.function.run(map(memory.column, self.function.arguments))
         values |= {node: memory.of_each_token(buffer) for node, buffer in self.collected.items()}
         return [states.last(blocks) for states, blocks in memory.states.values()]
 
@@ -54,12 +55,12 @@ class _Memory:
         counts = {0: sizes} | {at: np.array(axis.counts)[sizes] for at, axis in axes.items()}
         self._prefixes = {at: Prefixes(n, steps.direction, n * 0) for at, n in counts.items()}
         self._tokens = EndToEnd(sizes, steps.direction)
-        self._storages: dict[Buffer, Storage] = {}
+        self._storages: dict[StepBuffer, Storage] = {}
 
         kinds = cache(partial(States, sizes, len(layout.order), steps.direction, self._device))
         self.states: dict[Node, tuple[States, Tensor]] = {}
         for node, initial in zip(steps.states, first, strict=True):
-            old, new = Buffer(node), Buffer(node, "next")
+            old, new = StepBuffer(node), StepBuffer(node, "next")
             states = kinds(old in self._kept or new in self._kept)
             self.states[node] = states, (blocks := states.allocate(initial))
             self._storages[old] = Storage(blocks, states.read)
@@ -70,18 +71,18 @@ class _Memory:
             return self._storage(argument.buffer).column(argument)
         return map(cache(self._running), self._layout.sizes[:: self._steps.direction])
 
-    def of_each_token(self, buffer: Buffer) -> Tensor:
+    def of_each_token(self, buffer: StepBuffer) -> Tensor:
         if buffer.node not in self.states:
             return self._storage(buffer).tensor
         states, blocks = self.states[buffer.node]
         return states.of_each_token(blocks, buffer.role == "next")
 
-    def _storage(self, buffer: Buffer) -> Storage:
+    def _storage(self, buffer: StepBuffer) -> Storage:
         if buffer not in self._storages:
             self._storages[buffer] = self._allocate(buffer)
         return self._storages[buffer]
 
-    def _allocate(self, buffer: Buffer) -> Storage:
+    def _allocate(self, buffer: StepBuffer) -> Storage:
         node, axis = buffer.node, buffer.spread_axis or buffer.node.ragged_axis
         tokens, prefixes, order = len(self._layout.slots), self._prefixes[axis], self._orders[axis]
         if node.rate <= Rate.WEIGHT:

@@ -19,7 +19,7 @@ from unpadded.backends.triton.elementwise import nearest
 from unpadded.backends.triton.jit import STEP_PARAMETER
 from unpadded.backends.triton.source import Source
 from unpadded.backends.triton.stepwise.elements import Elements, Lanes
-from unpadded.backends.triton.stepwise.nests import Nest, Store
+from unpadded.backends.triton.stepwise.nests import StepNest, Store
 from unpadded.backends.triton.stepwise.plan import Array, Stage, StepPlan
 from unpadded.compiler.ir import Node, Rate
 from unpadded.compiler.ir.maps import REDUCTIONS
@@ -31,7 +31,7 @@ class StepKernel:
     """Its parameters are `faults`, the `arrays`, and `first_slot`. A row has `blocks` programs."""
 
     def __init__(
-        self, name: str, plan: StepPlan, stages: Sequence[Sequence[Nest]], checks: list[Node]
+        self, name: str, plan: StepPlan, stages: Sequence[Sequence[StepNest]], checks: list[Node]
     ) -> None:
         self.name, self._plan = name, plan
         self.arrays: dict[Array, str] = {}
@@ -54,7 +54,7 @@ class StepKernel:
     def options(self) -> dict[str, int | str]:
         return {"num_warps": _WARPS, "num_stages": 1}
 
-    def _write(self, nest: Nest) -> None:
+    def _write(self, nest: StepNest) -> None:
         source, (width, _) = self._source, nest.tile
         with ExitStack() as stack:
             if self.blocks == 1:
@@ -70,11 +70,11 @@ class StepKernel:
             for store, value in zip(nest.stores, values, strict=True):
                 self._store(store, value, lanes)
 
-    def _maps(self, nest: Nest, lanes: Lanes) -> list[str]:
+    def _maps(self, nest: StepNest, lanes: Lanes) -> list[str]:
         elements = self._elements(nest.stage, f"[{nest.tile[0]}]")
         return [elements.at(store.node, lanes) for store in nest.stores]
 
-    def _folds(self, nest: Nest, lanes: Lanes) -> Iterator[str]:
+    def _folds(self, nest: StepNest, lanes: Lanes) -> Iterator[str]:
         """Each lane folds its own terms, and the lanes are combined once, at the end."""
         source, arithmetic, (width, depth) = self._source, self._arithmetic, nest.tile
         dims = f"[{width}, {depth}]"

@@ -8,9 +8,9 @@ from itertools import groupby
 from unpadded.backends.triton.body import Inputs, LoopBody, Outputs
 from unpadded.backends.triton.stepwise import replay
 from unpadded.backends.triton.stepwise.kernel import StepKernel
-from unpadded.backends.triton.stepwise.nests import Nest, nests_of
+from unpadded.backends.triton.stepwise.nests import StepNest, nests_of
 from unpadded.backends.triton.stepwise.plan import StepPlan
-from unpadded.backends.triton.stepwise.products import Product, products_for
+from unpadded.backends.triton.stepwise.products import BlasProduct, products_for
 from unpadded.backends.triton.stepwise.time_loop import TimeLoop
 from unpadded.compiler.ir import Node
 
@@ -23,7 +23,7 @@ class Stepwise:
         self.body, self.plan = body, StepPlan(body)
         self._replays = replay.Replays(self.prepare)
         self.checks: list[Node] = []
-        self.launches: list[Product | StepKernel] = []
+        self.launches: list[BlasProduct | StepKernel] = []
         for level, stages in groupby(self.plan.stages, lambda stage: stage.level):
             if level % 2:
                 for node in self.plan.stages[next(stages)]:
@@ -55,10 +55,10 @@ class Stepwise:
         return loop.outputs()
 
 
-def _kernels(stages: list[list[Nest]]) -> Iterator[list[list[Nest]]]:
+def _kernels(stages: list[list[StepNest]]) -> Iterator[list[list[StepNest]]]:
     """Neighbouring stages that are all small share a kernel."""
 
-    def is_small(nests: list[Nest]) -> bool:
+    def is_small(nests: list[StepNest]) -> bool:
         return all(nest.size * nest.terms <= _MOST_FOR_ONE_PROGRAM for nest in nests)
 
     for are_small, run in groupby(stages, is_small):

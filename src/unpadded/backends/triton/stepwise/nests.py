@@ -24,7 +24,7 @@ class Store(NamedTuple):
     layout: Layout
 
 
-class Nest(NamedTuple):
+class StepNest(NamedTuple):
     """Stores of `size` elements each. For folds, each element has so many `terms`."""
 
     stage: Stage
@@ -47,14 +47,14 @@ class Nest(NamedTuple):
         return -(-self.size // self.tile[0])
 
 
-def nests_of(plan: StepPlan, stage: Stage) -> list[Nest]:
+def nests_of(plan: StepPlan, stage: Stage) -> list[StepNest]:
     alike = defaultdict(list)
     for node in plan.stages[stage]:
         for store in _stores(node, plan.homes[node]):
             is_own_fold = store.node is node and is_fold(node)
             terms = _terms(node) if is_own_fold else (1, False)
             alike[(store.node.size, *terms)].append(store)
-    return [Nest(stage, *shape, stores) for shape, stores in alike.items()]
+    return [StepNest(stage, *shape, stores) for shape, stores in alike.items()]
 
 
 def _stores(node: Node, array: Array) -> Iterator[Store]:

@@ -34,7 +34,7 @@ class Window(NamedTuple):
         return tensor.as_strided(shape, self.strides, tensor.storage_offset() + start + self.offset)
 
 
-class Product(NamedTuple):
+class BlasProduct(NamedTuple):
     left: Window
     right: Window
     result: Window
@@ -51,7 +51,7 @@ class Product(NamedTuple):
         getattr(torch, self.name)(left, right, out=result)
 
 
-def products_for(node: Node, plan: StepPlan) -> list[Product]:
+def products_for(node: Node, plan: StepPlan) -> list[BlasProduct]:
     """One call, unless a weight has several groups and each row several lines in each group."""
     groups, m, k, n = node.contraction
     operands = plan.operands[node]
@@ -63,10 +63,10 @@ def products_for(node: Node, plan: StepPlan) -> list[Product]:
 
     sides = ((left, m, k), (right, k, n), (result, m, n))
     if operands[1].varies:
-        return [Product(*(batch(array, groups, h, w, h * w, 0) for array, h, w in sides))]
+        return [BlasProduct(*(batch(array, groups, h, w, h * w, 0) for array, h, w in sides))]
     if 1 < groups < m:  # the batch is the rows, which all read the same matrix of the weight
         return [
-            Product(*(batch(a, 1, h, w, a.node.size * (a != right), at) for a, h, w in sides))
+            BlasProduct(*(batch(a, 1, h, w, a.node.size * (a != right), at) for a, h, w in sides))
             for at in range(groups)
         ]
 
@@ -76,14 +76,14 @@ def products_for(node: Node, plan: StepPlan) -> list[Product]:
         group_stride, offset = (layout.strides_over((groups, k)) or ())[0], layout.offset
     if groups == 1:
         return [
-            Product(
+            BlasProduct(
                 Window(left, (m, k), (left.node.size // m, 1), offset, 0),
                 Window(right, (k, n), (n, 1), 0, None),
                 Window(result, (m, n), (n, 1), 0, 0),
             )
         ]
     return [
-        Product(
+        BlasProduct(
             Window(left, (groups, 1, k), (group_stride, left.node.size, 1), offset + line * k, 1),
             Window(right, (groups, k, n), (k * n, n, 1), 0, None),
             Window(result, (groups, 1, n), (m * n, node.size, 1), line * n, 1),

@@ -14,7 +14,7 @@ from unpadded.backends.triton.arithmetic import raise_first_fault
 from unpadded.backends.triton.body import Inputs, LoopBody, Outputs
 from unpadded.backends.triton.stepwise.kernel import StepKernel
 from unpadded.backends.triton.stepwise.plan import Array
-from unpadded.backends.triton.stepwise.products import Product
+from unpadded.backends.triton.stepwise.products import BlasProduct
 from unpadded.compiler.ir import Node
 
 
@@ -28,7 +28,7 @@ class TimeLoop:
         self,
         body: LoopBody,
         arrays: Iterable[Array],
-        launches: Sequence[Product | StepKernel],
+        launches: Sequence[BlasProduct | StepKernel],
         checks: Sequence[Node],
         inputs: Inputs,
     ) -> None:
@@ -58,7 +58,7 @@ class TimeLoop:
             for done, (stop, rows) in enumerate(spans[::-1] if self._body.is_backward else spans):
                 tensors, pointers = self._sides[done % 2]
                 for launch in self._launches:
-                    if isinstance(launch, Product):
+                    if isinstance(launch, BlasProduct):
                         launch.run(tensors, stop - rows, rows)
                     else:
                         jit.launch(launch, rows * launch.blocks, [*pointers[launch], stop - rows])

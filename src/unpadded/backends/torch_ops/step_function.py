@@ -8,7 +8,7 @@ from typing import Any
 from unpadded.backends.torch_ops.instructions import Argument, Instruction
 
 
-class Source:
+class StepFunction:
     """`run(columns)` needs a column for each of `arguments`, with an item for each step."""
 
     def __init__(self, instructions: Sequence[Instruction]) -> None:
