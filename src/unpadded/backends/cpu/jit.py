@@ -108,4 +108,4 @@ def _engine() -> llvm.LLJIT:
 def _has_jit_link(target: Target) -> bool:
     """JITLink loads code next to its constants. The older linker may put gigabytes between them,
     and then aborts the process unless the code uses addresses of full width."""
-    return "windows" not in target.triple
+    return not target.is_windows

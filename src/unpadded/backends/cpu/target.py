@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import sys
 from typing import NamedTuple
 
 import llvmlite.binding as llvm
+
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20  # from Linux's headers
 
 
 class Target(NamedTuple):
@@ -16,6 +20,14 @@ class Target(NamedTuple):
     @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
+
+    @property
+    def is_arm64(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def is_windows(self) -> bool:
+        return "windows" in self.triple
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
@@ -38,4 +50,14 @@ def host() -> Target:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot tell on every system, and then the CPU's name implies them
         features = ""
-    return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    target = Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    if target.is_arm64 and _has_dot_product():
+        return target._replace(features=f"{features},+dotprod".lstrip(","))
+    return target
+
+
+def _has_dot_product() -> bool:
+    """Arm's `sdot`, which LLVM leaves out of the features that it lists."""
+    if sys.platform != "linux":
+        return False
+    return bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP)) & _HWCAP_ASIMDDP)
