@@ -267,8 +267,11 @@ def rewriting_transformed_tensors(rewrite: Callable[[Any], Any]) -> Iterator[Non
 @functools.cache
 def parallel_for_address() -> int:
     """The C function `torch_parallel_for(begin, end, grain, body, context)`."""
-    name = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}.get(sys.platform)
-    library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / (name or "libtorch_cpu.so")))
+    names = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
+    name = names.get(sys.platform, "libtorch_cpu.so")
+    in_wheel = Path(torch.__file__).parent / "lib" / name
+    # Conda keeps it elsewhere. But torch has loaded it, so there its bare name finds it.
+    library = ctypes.CDLL(str(in_wheel) if in_wheel.exists() else name)
     return ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value or 0
 
 

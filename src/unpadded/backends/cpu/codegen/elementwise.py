@@ -15,6 +15,9 @@ from unpadded.backends.cpu.codegen.values import BFLOAT16, BOOL, INT, INT32, Typ
 def _through_c_library(name: str, *args: Value) -> Value:
     body, scalar = args[0].body, args[0].type.times(1)
     symbol = f"{name}f" if scalar.bits == 32 else name
+    assert isinstance(body, Function)
+    if symbol == "hypotf" and body.target.is_windows:
+        symbol = "_hypotf"  # Microsoft's `hypotf` exists only in a header, and calls this
     lanes = ([arg.lane(at) for arg in args] for at in range(args[0].type.lanes))
     return body.vector([body.call(symbol, *lane, returns=scalar) for lane in lanes])
 
@@ -74,7 +77,8 @@ INSTRUCTIONS: dict[str, Callable[..., Value]] = {
     "erf": lambda x: transcendental.erf(x) if x.type.bits == 32 else _through_c_library("erf", x),
     **{n: partial(_periodic, n) for n in ("sin", "cos")},
     "pow": _power,
-    "round": _intrinsic("roundeven"),
+    # Before SSE4.1 this is a call, and not every C library has `roundeven`.
+    "round": _intrinsic("nearbyint"),
     "abs": lambda x: x.intrinsic("fabs") if x.type.is_float else (x < 0).select(-x, x),
     "div": _divide,
     "fmod": lambda a, b: a % b if a.type.is_float else a - _divide(a, b) * b,
