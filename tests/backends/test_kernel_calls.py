@@ -11,7 +11,6 @@ from backends.harness import (
     cell_and_inputs,
     forget_plans,
     needs_posix,
-    needs_x86,
     threads,
     train_natively,
 )
@@ -63,7 +62,6 @@ def flushed_products():
     return int((products.view(torch.int32) == 0).sum())
 
 
-@needs_x86
 def test_a_kernel_flushes_denormal_results():
     xs, init = torch.full((1, 1, 3), 1e-20), torch.full((1, 3), DENORMAL * 1e20)
     eager, compiled = (
@@ -98,7 +96,6 @@ def test_a_failed_kernel_does_not_leave_flushing_on():
     assert flushed_products() == 0
 
 
-@needs_x86
 def test_a_caller_who_flushes_still_does_afterwards():
     arguments = cell_and_inputs(LSTM, 35, 37, [9, 4])
     train_natively(*arguments)

@@ -4,6 +4,7 @@ import ctypes
 import re
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,14 +14,16 @@ import torch.nn.functional as F
 from torch import nn
 
 import unpadded as up
-from backends.harness import Fences, cell_and_inputs, needs_x86
+from backends.harness import Fences, cell_and_inputs, needs_posix, needs_x86
 from benchmarks.cells import CELLS, LSTM
 from reference import LENGTHS, first_tokens, map_leaves, ragged
 from unpadded.backends.cpu.processors import PROCESSORS
 from unpadded.backends.cpu.target import host
 from unpadded.cli import main
 
-pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+pytestmark = [needs_posix, pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")]
+# Apple's linker refuses undefined symbols unasked, and does not know the option.
+ALL_DEFINED = ["-Wl,--no-undefined"] * (sys.platform != "darwin")
 OK, BAD_OFFSETS, BAD_INDEX, DIVIDED_BY_ZERO, FAILED_CHECK = range(5)
 PRECISIONS = ("float32", "bfloat16", "int8")
 
@@ -40,7 +43,7 @@ class Exported:
 
     def __init__(self, frozen, folder, cpu=None):
         frozen.export_c(folder, "cell", cpu)
-        run(folder, "cc", "-shared", "-Wl,--no-undefined", "cell.o", "-lm", "-o", "cell.so")
+        run(folder, "cc", "-shared", *ALL_DEFINED, "cell.o", "-lm", "-o", "cell.so")
         self.library, self.ys = ctypes.CDLL(folder / "cell.so"), frozen.runner.interface.ys
         self.library.cell_workspace_bytes.restype = ctypes.c_size_t
 
@@ -163,6 +166,15 @@ def test_faults_are_codes(tmp_path):
         assert exported.library.cell_workspace_bytes(*map(ctypes.c_int64, sizes)) == 2**64 - 1
 
 
+def test_denormal_results_are_flushed_and_the_callers_mode_is_kept(tmp_path):
+    tiny = torch.full((1, 3), 1e-20)
+    exported = Exported(up.compile(lambda x, h: (None, h * x), tiny, tiny).freeze(), tmp_path)
+    xs = up.Ragged.from_lengths(tiny, [1])
+    for code, _, (state,) in (exported.step(tiny, tiny), exported.scan(xs, tiny)):
+        assert code == OK and not state.view(torch.int32).any()
+    assert (tiny * tiny).view(torch.int32).all()
+
+
 @needs_x86
 @pytest.mark.parametrize("precision", ["bfloat16", "int8"])
 @pytest.mark.parametrize("cpu", ["x86-64", "x86-64-v2", "x86-64-v3", "x86-64-v4", "alderlake"])
@@ -172,6 +184,13 @@ def test_each_x86_family_gives_the_same_results(cpu, precision, tmp_path):
     if not all(host().has(feature[1:]) for feature in PROCESSORS[cpu][1].split(",")):
         pytest.skip("it links, but this processor cannot run it")
     assert_same(exported.scan(xs, init), up.scan(frozen, xs, init))
+
+
+@pytest.mark.skipif(not host().is_arm64, reason="needs an arm64 processor")
+@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
+def test_the_oldest_arm_family_gives_the_same_results(precision, tmp_path):
+    frozen, xs, init = frozen_cell(LSTM, precision)
+    assert_same(Exported(frozen, tmp_path, "cortex-a53").scan(xs, init), up.scan(frozen, xs, init))
 
 
 PROGRAM = """
@@ -217,7 +236,7 @@ def test_two_exports_link_into_one_program(cpu, compiler, emulator, tmp_path):
     np.testing.assert_allclose(np.frombuffer(printed, np.float32), wanted.flatten(), atol=2e-5)
 
 
-@pytest.mark.skipif(not shutil.which("nm"), reason="needs nm")
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("nm"), reason="reads ELF with nm")
 def test_every_symbol_starts_with_the_name_and_nothing_is_allocated(tmp_path):
     frozen_cell(LSTM)[0].export_c(tmp_path, "cell")
     symbols = re.findall(r"(?m)(\w) ([^.]\S*)$", run(tmp_path, "nm", "cell.o", text=True))

@@ -9,7 +9,8 @@ from typing import Any
 from unpadded.backends.cpu.codegen.values import BOOL, BYTE, INT, INT32, POINTER, Body, Type, Value
 from unpadded.backends.cpu.target import Target
 
-_FLUSH_TO_ZERO = 0x8000  # a bit of x86's MXCSR
+# The bit of each control register that flushes denormal results. Arm's flushes operands too.
+_MXCSR_FTZ, _FPCR_FZ = 1 << 15, 1 << 24
 
 
 class Module:
@@ -171,16 +172,21 @@ class Function(Body):
 
     @contextmanager
     def flushing_denormals(self) -> Iterator[None]:
-        """A vanishing gradient would otherwise make x86 arithmetic many times slower."""
-        if not self.target.is_x86:
+        """A vanishing gradient would otherwise make arithmetic many times slower on some cores."""
+        if self.target.is_x86:
+            usual, wanted = self.stack(4), self.stack(4)
+            self.call("llvm.x86.sse.stmxcsr", usual)
+            wanted.store(usual.load(INT32) | _MXCSR_FTZ)
+            self.call("llvm.x86.sse.ldmxcsr", wanted)
             yield
-            return
-        usual, wanted = self.stack(4), self.stack(4)
-        self.call("llvm.x86.sse.stmxcsr", usual)
-        wanted.store(usual.load(INT32) | _FLUSH_TO_ZERO)
-        self.call("llvm.x86.sse.ldmxcsr", wanted)
-        yield
-        self.call("llvm.x86.sse.ldmxcsr", usual)
+            self.call("llvm.x86.sse.ldmxcsr", usual)
+        elif self.target.is_arm64:
+            usual = self.call("llvm.aarch64.get.fpcr", returns=INT)
+            self.call("llvm.aarch64.set.fpcr", usual | _FPCR_FZ)
+            yield
+            self.call("llvm.aarch64.set.fpcr", usual)
+        else:
+            yield
 
 
 RANGE_BODY = (INT, INT, POINTER)  # the parameters of a function that `in_parallel` calls
