@@ -1,10 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test lint format demo bench bench-gpu
+.PHONY: test test-arm lint format demo bench bench-gpu
 
 test: lint
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 -m "not slow"
+	OMP_WAIT_POLICY=passive $(BIN)/python tests/platforms/older_x86.py
+
+test-arm:
+	PYTHON=$(PYTHON) tests/platforms/arm64.sh @tests/platforms/core.txt @tests/platforms/arm64.txt
 
 lint: .venv/.dev-installed
 	$(BIN)/ruff check .

@@ -3,12 +3,21 @@
 import pytest
 import torch
 
+from platforms import older_x86
 from unpadded.steps import variants
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--isa", choices=older_x86.PROCESSOR_OF, help="generate code for this instruction set"
+    )
 
 
 def pytest_configure(config):
     # A fallback gives the right answer, so a test of compiled code would pass without running any.
     config.addinivalue_line("filterwarnings", "error::unpadded.FallbackWarning")
+    if isa := config.getoption("isa"):
+        older_x86.generate_for(isa)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -103,7 +103,8 @@ def test_special_values_are_torchs(ours, name, dtype):
     info = torch.finfo(dtype)
     sizes = torch.tensor([0, info.tiny, 1, 2, 1e4, info.max, math.inf, math.nan], dtype=dtype)
     x = torch.cat([sizes, -sizes])
-    actual, expected = ours(name, x), getattr(torch, name)(x)
+    # In float64, since torch's own float32 result depends on the processor.
+    actual, expected = ours(name, x), getattr(torch, name)(x.double()).to(dtype)
     torch.testing.assert_close(actual, expected, rtol=4 * info.eps, atol=0, equal_nan=True)
     is_exact = (expected == 0) | (expected.abs() == 1)
     assert torch.equal(actual[is_exact], expected[is_exact])
