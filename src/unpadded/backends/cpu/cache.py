@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import os
 import sys
-import tempfile
+import uuid
 from pathlib import Path
 
 MAX_BYTES = 256 * 2**20
@@ -46,13 +46,14 @@ def store(key: str, code: bytes) -> None:
     folder = cache_dir()
     with contextlib.suppress(OSError):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor, partial = tempfile.mkstemp(_PARTIAL, dir=folder)
+        # Not `mkstemp`, which on Windows tries billions of names in a folder that refuses it.
+        partial = folder / f"{uuid.uuid4().hex}{_PARTIAL}"
         try:
-            with os.fdopen(descriptor, "wb") as file:
+            with open(partial, "xb", opener=lambda path, how: os.open(path, how, 0o600)) as file:
                 file.write(_digest(key, code) + code)
             os.replace(partial, folder / f"{key}{_SUFFIX}")
         finally:
-            Path(partial).unlink(missing_ok=True)
+            partial.unlink(missing_ok=True)
         _evict(folder)
 
 
