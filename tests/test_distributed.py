@@ -87,6 +87,8 @@ def work(rank, folder):
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
+    if sys.platform == "win32":
+        pytest.skip("names a POSIX system's loopback interface")
     folder = tmp_path_factory.mktemp("ranks")
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     env = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback}

@@ -17,8 +17,12 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        python: ["3.10", "3.13"]
-    runs-on: ubuntu-latest
+        include:
+          - { system: ubuntu-latest, python: "3.10" }
+          - { system: ubuntu-latest, python: "3.13" }
+          - { system: ubuntu-24.04-arm, python: "3.13" }
+          - { system: macos-latest, python: "3.13" }
+    runs-on: ${{ matrix.system }}
     timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
@@ -30,6 +34,25 @@ jobs:
             pyproject.toml
             constraints.txt
       - run: .ci/run
+
+  # The Makefile needs a POSIX system, so these are the tests of `make test`, written out.
+  windows:
+    runs-on: windows-latest
+    timeout-minutes: 45
+    env:
+      OMP_WAIT_POLICY: passive
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.13"
+          cache: pip
+          cache-dependency-path: |
+            pyproject.toml
+            constraints.txt
+      - run: python -m pip install --constraint constraints.txt --editable ".[dev]"
+      - run: python -m pytest --numprocesses 2 -m "not slow"
+      - run: python tests/platforms/older_x86.py
 
   other-torch:
     strategy:

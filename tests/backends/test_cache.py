@@ -217,6 +217,7 @@ for turn in range(200):
 """
 
 
+@needs_posix  # on Windows a file that is being replaced may fail to open, which is a miss
 def test_two_processes_never_see_half_of_each_others_writes(folder):
     command, pipe = [sys.executable, "-c", RACER, cache.__file__], subprocess.PIPE
     with (

@@ -131,6 +131,8 @@ def test_epochs_that_a_trainer_sets_keep_their_length_and_every_promise():
 
 
 def in_two_processes(program, folder):
+    if sys.platform == "win32":
+        pytest.skip("names a POSIX system's loopback interface")
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = str(free.getsockname()[1])

@@ -1,5 +1,6 @@
 """`scan` under `torch.compile`, `torch.export` and ONNX, on lengths that they have not seen."""
 
+import shutil
 import subprocess
 import sys
 from collections import namedtuple
@@ -27,6 +28,10 @@ from export.roads import (
 )
 from reference import map_leaves, named_tensors
 from unpadded import Ragged
+
+needs_inductor = pytest.mark.skipif(
+    sys.platform == "win32" and not shutil.which("cl"), reason="inductor needs Microsoft's compiler"
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 torchs_own = pytest.mark.parametrize("road", ["compile", "export"])
@@ -233,7 +238,7 @@ def test_the_loop_is_one_native_operator_each_way():
     assert not {"aten::sigmoid", "aten::tanh"} & {*names}
 
 
-@pytest.mark.parametrize("backend", ["eager", "inductor"])
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=needs_inductor)])
 def test_other_backends(backend):
     model = encoder()
     assert_same(compiled(model, padded(EXAMPLE), backend), model, padded(OTHERS[0]))
@@ -272,6 +277,7 @@ def test_a_strict_export():
     assert_same(exported(model, padded(EXAMPLE), strict=True), model, padded(OTHERS[0]))
 
 
+@needs_inductor
 @pytest.mark.slow
 def test_another_process_runs_and_aot_inductor_compiles_an_export(tmp_path):
     model, example, other = encoder(), padded(EXAMPLE), padded(OTHERS[0])

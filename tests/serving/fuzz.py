@@ -5,7 +5,6 @@ It is a process of its own, since a crash is what it looks for.
 
 import json
 import random
-import resource
 import sys
 import tempfile
 from collections import Counter
@@ -96,6 +95,8 @@ def outcome(path):
 
 
 def main(seed, count):
+    import resource  # which Windows lacks, where the tests still import this file
+
     torch.manual_seed(seed)
     rng, outcomes = random.Random(seed), Counter()
     with tempfile.TemporaryDirectory() as folder:
