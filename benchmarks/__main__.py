@@ -23,6 +23,7 @@ SECTIONS = {
     "layers": ("builtin", "layers"),
     "zoo": ("zoo", "measure"),
     "host": ("zoo", "on_the_host"),
+    "brief": ("zoo", "briefly_on_the_host"),
     "shapes": ("shapes", "measure"),
     "narrow": ("narrow", "measure"),
     "runtimes": ("runtimes", "measure"),

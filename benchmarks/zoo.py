@@ -1,6 +1,7 @@
 """Each cell of the zoo against a Python loop, in training."""
 
 from collections.abc import Sequence
+from itertools import product
 from statistics import geometric_mean
 
 import torch
@@ -9,7 +10,7 @@ from benchmarks.cells import CELLS, Cell
 from benchmarks.passes import python_loop, race_passes, scanned
 from benchmarks.report.table import Table, speed_up_row
 from benchmarks.timing import Effort
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.workloads import WORKLOADS, Workload, equal_lengths
 
 MEAN_TARGET, EACH_TARGET = 8, 3
 _COLUMNS = ("Cell", "`chars`: unpadded", "Loop", "`series`: unpadded", "Loop", "Speed-up")
@@ -24,6 +25,14 @@ def on_the_host(effort: Effort) -> Table:
     """So narrow that all the time goes into calling torch, as it does on a GPU."""
     workloads = [WORKLOADS[name]._replace(width=8) for name in ("chars", "series")]
     return _against_the_loop(workloads, "torch", (1, 1.3), effort)._replace(bars=())
+
+
+def briefly_on_the_host(effort: Effort) -> Table:
+    rows = []
+    for name, steps in product(("lstm", "layernorm_lstm"), (5, 20, 80)):
+        ours, loop = _race(CELLS[name], equal_lengths(steps, 8, 8), "torch", effort)
+        rows.append(speed_up_row(f"{name}, {steps} steps", [ours, loop], loop / ours, 1))
+    return Table(["Case", "unpadded", "Loop", "Speed-up"], rows)
 
 
 def _against_the_loop(

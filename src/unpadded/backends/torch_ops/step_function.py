@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from unpadded.backends.torch_ops.instructions import Argument, Instruction
@@ -11,7 +11,7 @@ from unpadded.backends.torch_ops.instructions import Argument, Instruction
 class StepFunction:
     """`run(columns)` needs a column for each of `arguments`, with an item for each step."""
 
-    def __init__(self, instructions: Sequence[Instruction]) -> None:
+    def __init__(self, instructions: Iterable[Instruction]) -> None:
         self.arguments: dict[Argument, str] = {}
         self._functions: dict[Callable[..., Any], str] = {}
         lines = [f"        {self._call(*instruction)}" for instruction in instructions]

@@ -13,9 +13,10 @@ from torch import Tensor
 from unpadded._torch import below_autograd
 from unpadded.backends.batch import TimeMajor
 from unpadded.backends.torch_ops.instructions import Argument, Operand, StepBuffer, StepInstructions
+from unpadded.backends.torch_ops.reuse import reusing_buffers
 from unpadded.backends.torch_ops.running import Running
 from unpadded.backends.torch_ops.step_function import StepFunction
-from unpadded.backends.torch_ops.storage import EndToEnd, Prefixes, States, Storage
+from unpadded.backends.torch_ops.storage import EndToEnd, Recurring, States, Storage
 from unpadded.compiler.ir import Node, Rate
 from unpadded.compiler.ir.evaluate import Rows, Values, flat
 from unpadded.compiler.stage import Loop
@@ -28,9 +29,11 @@ class Steps:
         self, loop: Loop, given: Sequence[Node], collected: Sequence[Node], totals: Sequence[Node]
     ) -> None:
         step = StepInstructions(loop, given, collected, totals)
-        self.function = StepFunction(step.instructions)
         self.states, self.given = loop.states, set(given)
         self.collected = {node: step.buffers[node] for node in collected}
+        lasting = {*map(StepBuffer, (*given, *loop.states)), *self.collected.values()}
+        lasting.update(StepBuffer(state, "next") for state in loop.states)
+        self.function = StepFunction(reusing_buffers(step.instructions, lasting))
         self.direction = -1 if loop.is_backward else 1
 
     def __call__(
@@ -53,7 +56,7 @@ class _Memory:
         sizes, axes = np.array(layout.sizes, np.int64), layout.ragged_axes
         self._orders = {0: layout.order} | {at: axis.positions for at, axis in axes.items()}
         counts = {0: sizes} | {at: np.array(axis.counts)[sizes] for at, axis in axes.items()}
-        self._prefixes = {at: Prefixes(n, steps.direction, n * 0) for at, n in counts.items()}
+        self._prefixes = {at: Recurring(n * 0, n, steps.direction) for at, n in counts.items()}
         self._tokens = EndToEnd(sizes, steps.direction)
         self._storages: dict[StepBuffer, Storage] = {}
 
@@ -63,8 +66,8 @@ class _Memory:
             old, new = StepBuffer(node), StepBuffer(node, "next")
             states = kinds(old in self._kept or new in self._kept)
             self.states[node] = states, (blocks := states.allocate(initial))
-            self._storages[old] = Storage(blocks, states.read)
-            self._storages[new] = Storage(blocks, states.written)
+            self._storages[old] = Storage(blocks, states.read, states.rows)
+            self._storages[new] = Storage(blocks, states.written, states.rows)
 
     def column(self, argument: Argument) -> Iterable[Any]:
         if isinstance(argument, Operand):
@@ -86,13 +89,14 @@ class _Memory:
         node, axis = buffer.node, buffer.spread_axis or buffer.node.ragged_axis
         tokens, prefixes, order = len(self._layout.slots), self._prefixes[axis], self._orders[axis]
         if node.rate <= Rate.WEIGHT:
-            return Storage(self._given[node].contiguous().expand(len(order), -1), prefixes)
+            return Storage(self._given[node].contiguous(), prefixes, order.shape[0])
         if node in self._steps.given and not buffer.spread_axis:
             if node.varies:
-                return Storage(flat(self._given[node], tokens).contiguous(), self._tokens)
-            return Storage(self._given[node][order].contiguous(), prefixes)
-        rows, spans = (tokens, self._tokens) if buffer in self._kept else (len(order), prefixes)
-        return Storage(torch.empty(rows, node.size, dtype=node.dtype, device=self._device), spans)
+                return Storage(flat(self._given[node], tokens).contiguous(), self._tokens, tokens)
+            return Storage(self._given[node][order].contiguous(), prefixes, order.shape[0])
+        rows, spans = (tokens, self._tokens) if buffer in self._kept else (order.shape[0], prefixes)
+        tensor = torch.empty(rows, node.size, dtype=node.dtype, device=self._device)
+        return Storage(tensor, spans, rows)
 
     def _running(self, rows: int) -> Running:
         axes = self._layout.ragged_axes

@@ -6,9 +6,8 @@ Sequences are in order of length, so those that are running are the first rows o
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cache, partial
 from itertools import chain, repeat
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -29,13 +28,14 @@ class Spans(Protocol):
 class Storage(NamedTuple):
     tensor: Tensor
     spans: Spans
+    rows: int  # which for a weight are all the same one
 
     def column(self, operand: Operand) -> Iterable[Tensor]:
         _, shape, strides, offset, axis = operand
         tensor, offset = self.tensor, offset + int(self.tensor.storage_offset())
         if axis is None:
             return repeat(tensor.as_strided(shape, strides, offset))
-        whole = (*shape[:axis], shape[axis] * len(tensor), *shape[axis + 1 :])
+        whole = (*shape[:axis], shape[axis] * self.rows, *shape[axis + 1 :])
         return self.spans.cut(tensor.as_strided(whole, strides, offset), axis, shape[axis])
 
 
@@ -59,17 +59,31 @@ class EndToEnd(NamedTuple):
 
 
 class Prefixes(NamedTuple):
-    """Each step has so many rows from its start. Windows that recur are made only once."""
+    """Each step has so many rows from its start."""
 
+    starts: IndexArray
     sizes: IndexArray
     direction: int
-    starts: IndexArray
-    recur: bool = True
 
     def cut(self, tensor: Tensor, axis: int, extent: int) -> Iterator[Tensor]:
-        narrow = partial(tensor.narrow, axis)
         spans = ((a[:: self.direction] * extent).data for a in (self.starts, self.sizes))
-        return map(cache(narrow) if self.recur else narrow, *spans)
+        return map(tensor.narrow, repeat(axis), *spans)
+
+
+class Recurring:
+    """`Prefixes` of which few differ, so each is cut only once."""
+
+    def __init__(self, starts: IndexArray, sizes: IndexArray, direction: int) -> None:
+        spans, self._numbers = (
+            zip(starts.data, sizes.data, strict=True),
+            dict[tuple[Any, Any], int](),
+        )
+        self._picks = [self._numbers.setdefault(span, len(self._numbers)) for span in spans]
+        self._picks = self._picks[::direction]
+
+    def cut(self, tensor: Tensor, axis: int, extent: int) -> Iterator[Tensor]:
+        windows = [tensor.narrow(axis, at * extent, rows * extent) for at, rows in self._numbers]
+        return map(windows.__getitem__, self._picks)
 
 
 class States:
@@ -84,20 +98,20 @@ class States:
     ) -> None:
         self._sizes, self._sequences, self._device = sizes, sequences, device
         self._is_backward = direction < 0
+        sides: list[Spans]
         if history:
             starts = np.concatenate([[0], sequences + sizes.cumsum() - sizes])
-            later: Spans = EndToEnd(sizes, direction, sequences)
+            sides = [Prefixes(starts[:-1], sizes, direction), EndToEnd(sizes, direction, sequences)]
         else:
             starts = np.arange(len(sizes) + 1) % 2 * sequences
-            later = Prefixes(sizes, direction, starts[1:])
-        self._starts, self._rows = starts, sequences + (int(sizes.sum()) if history else sequences)
-        sides = Prefixes(sizes, direction, starts[:-1], recur=not history), later
+            sides = [Recurring(each, sizes, direction) for each in (starts[:-1], starts[1:])]
+        self._starts, self.rows = starts, sequences + (int(sizes.sum()) if history else sequences)
         self.read, self.written = sides[::direction]
         ranks = np.arange(sequences)
         self._ends = torch.from_numpy(starts[np.searchsorted(-sizes, -ranks)] + ranks).to(device)
 
     def allocate(self, first: Tensor) -> Tensor:
-        blocks = first.new_empty(self._rows, first.shape[1])
+        blocks = first.new_empty(self.rows, first.shape[1])
         if self._is_backward:
             return blocks.index_copy_(0, self._ends, first)
         blocks[: self._sequences] = first
@@ -115,4 +129,4 @@ class States:
     @cached
     def _earlier(self) -> Tensor:
         shifts = (self._starts[:-1] - self._starts[1:]).repeat(self._sizes)
-        return torch.from_numpy(np.arange(self._sequences, self._rows) + shifts).to(self._device)
+        return torch.from_numpy(np.arange(self._sequences, self.rows) + shifts).to(self._device)

@@ -117,8 +117,10 @@ def _map(node: Node, *args: Tensor) -> Tensor:
         return args[0].to(node.dtype)
     if node.op == "check_index":
         return _check_index(args[0], int(node.args[1].number))
-    shape = max((arg.shape[1:] for arg in args), key=len)
-    return MAPS[node.op](*[arg.reshape(arg.shape[0], *shape) for arg in args])
+    if max(map(Tensor.dim, args)) > 2:
+        shape = max((arg.shape[1:] for arg in args), key=len)
+        args = tuple(arg.reshape(arg.shape[0], *shape) for arg in args)
+    return MAPS[node.op](*args)
 
 
 def _check_index(index: Tensor, bound: int) -> Tensor:
