@@ -80,6 +80,13 @@ def test_losses_are_listed_until_their_own_section_wins(docs):
     assert read_region(page(docs), "losses").splitlines() == losses[1:]
 
 
+def test_two_regions_under_one_heading_are_refused(docs):
+    (docs / "performance.md").write_text(shared := PAGE + marked("tiny"), encoding="utf-8")
+    with pytest.raises(ValueError, match="tiny needs a heading"):
+        publish("zoo", table_of(gru=0.5), "", docs)
+    assert page(docs) == shared
+
+
 def test_the_chart_is_to_scale_and_keeps_the_other_panel(docs):
     publish("lstm", table_of(stale=5), "", docs)
     publish("zoo", table_of(**{"a<b": 9}), "", docs)

@@ -42,5 +42,7 @@ def _links(text: str) -> dict[str, str]:
         heading = found_heading or heading
         if region:
             anchor = re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-")
-            links[region] = f"[{heading}](#{anchor})"
+            if (link := f"[{heading}](#{anchor})") in links.values():
+                raise ValueError(f"The region {region} needs a heading of its own, for its losses.")
+            links[region] = link
     return links
