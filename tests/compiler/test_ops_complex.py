@@ -27,6 +27,12 @@ def written(a, b):
     return out.mul_(z(b)).add_(1j)
 
 
+def assigned(a, b, i):
+    out = z(a).clone()
+    out[torch.arange(len(a)), i[:, 0]] = z(b)[:, 0]
+    return out
+
+
 def positive(m):
     return z(m) @ z(m).mH + torch.eye(3)
 
@@ -37,6 +43,8 @@ CORE = {
     "polar": lambda a, r: torch.polar(r, z(a).angle()) + torch.complex(z(a).abs(), r).exp(),
     "product": lambda a, w: (z(a) @ z(w)).conj() @ z(w).mH,
     "in place": written,
+    "scatter": lambda a, b, i: z(a).scatter(1, i[:, :1], z(b)[:, :1]).scatter(1, i[:, 1:2], 2j),
+    "assigned": assigned,
     "fourier": lambda r: torch.fft.irfft(torch.fft.rfft(r, 8) ** 2, norm="ortho"),
 }
 OTHERS = {
@@ -54,7 +62,6 @@ OTHERS = {
     "norms": lambda a: z(a).norm(dim=1) + z(a).var(1) + z(a).std(1),
     "moves": lambda a, b: torch.cat([z(a).flip(1), z(b).roll(2, 1)], 1).repeat(1, 2)[:, ::3],
     "indices": lambda a, i: z(a).gather(1, i) + z(a)[:, [0, 2, 2, 4]],
-    "scatter": lambda a, b, i: z(a).scatter(1, i[:, :1], z(b)[:, :1]),
     "where": lambda a, b, r: torch.where((r > 1) | (z(a) == z(b)), z(a), r + 0j).masked_fill(
         r > 1.8, 1j
     ),

@@ -23,7 +23,7 @@ aten = torch.ops.aten
 _PARTWISE = {
     **dict.fromkeys(["neg", "sum", "cumsum", "flip", "cat", "index_select", "gather"], (0,)),
     **dict.fromkeys(("add", "sub"), (0, 1)),
-    **dict.fromkeys(("index_add", "scatter_add"), (0, 3)),
+    **dict.fromkeys(("index_add", "index_copy", "scatter", "scatter_add"), (0, 3)),
     "where": (1, 2),
 }
 # Their decompositions for real numbers hold as they are.
@@ -32,13 +32,12 @@ _AS_FOR_REALS = """
     addcdiv mean stack repeat roll constant_pad_nd tril triu take embedding embedding_dense_backward
     index _unsafe_index index_put _index_put_impl slice_backward select_backward diagonal_backward
     unfold_backward slice_scatter select_scatter diagonal_scatter any all logical_not reciprocal
-    scatter
 """
 
 
 def complex_decomposition(op: Op) -> Callable[..., Any] | None:
     """For an op that takes or gives a complex number."""
-    if (name := op_name(op)) in _PARTWISE:
+    if (name := op_name(op)) in _PARTWISE and name not in _RULES:
         return partial(_partwise, name)
     return DECOMPOSITIONS[name] if name in _AS_FOR_REALS.split() else _RULES.get(name)
 
@@ -80,6 +79,12 @@ def _partwise(name: str, *args: Any, alpha: Any = 1, dtype: Any = None, **option
     split = [_parts(arg) if at in places else (arg, arg) for at, arg in enumerate(given)]
     function = getattr(aten, name)
     return _join(*(function(*part, **options) for part in zip(*split, strict=True)))
+
+
+def _scatter(*args: Any, reduce: str | None = None) -> Tensor:
+    if reduce == "multiply":
+        raise Refusal("multiplies complex numbers in a scatter")
+    return _partwise("scatter", *args, **({"reduce": reduce} if reduce else {}))
 
 
 def _product(multiply: Callable[[Any, Any], Tensor], z: Any, w: Any) -> Tensor:
@@ -219,6 +224,7 @@ _FFT = {kind: getattr(aten, f"_fft_{kind}").default for kind in ("c2c", "r2c", "
 _RULES: dict[str, Callable[..., Any]] = {
     "complex": _join,
     "polar": _polar,
+    "scatter": _scatter,
     "conj_physical": _conjugate,
     "_conj_physical": _conjugate,
     "mul": partial(_product, lambda a, b: a * b),
