@@ -26,7 +26,7 @@ from unpadded.compiler.ir.maps import REDUCTIONS, TRANSCENDENTAL, identity
 Locate = Callable[[Node | Result], Value | None]
 
 _JAMMED_LINES = 4
-_MOST_JAMMED_WEIGHT = 64
+_MOST_JAMMED_STATEMENTS = 64
 
 
 class Slice(NamedTuple):
@@ -137,8 +137,10 @@ class _Nest:
 
     def _jammed_axis(self) -> int | None:
         """One that lines are reduced along, else one that a read lies along, else any, to fold."""
-        sums = [statement for statement in self.statements if statement.reduction]
-        if self._weight() > _MOST_JAMMED_WEIGHT or any(s.op == "scatter" for s in self.statements):
+        sums = [statement for statement in self.statements if statement.reduction == "sum"]
+        # Slow ops gain more from wide vectors, whose instructions the processor overlaps.
+        is_slow = any(s.op in TRANSCENDENTAL or s.op == "scatter" for s in self.statements)
+        if is_slow or len(self.statements) > _MOST_JAMMED_STATEMENTS:
             return None
         axes = [at for at in reversed(range(len(self.shape))) if at != self.axis]
         axes = [at for at in axes if self.shape[at] >= _JAMMED_LINES]
