@@ -4,6 +4,7 @@ BIN := .venv/bin
 .PHONY: test test-arm lint format demo bench bench-gpu
 
 test: lint
+	$(BIN)/python -m compileall -q src # once, and not in each process that a test starts
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 -m "not slow"
 	OMP_WAIT_POLICY=passive $(BIN)/python tests/platforms/older_x86.py
 

@@ -118,9 +118,10 @@ def each_road(test):
 
 
 def one_road_each(*cases):
-    """Every `case` goes down every `road`, but down one alone in a run that leaves out the slow."""
+    """Every `case` goes down every `road`. Without the slow, the first six go down one each."""
+    quick = {(row, -row % len(ROADS)) for row in range(6)}
     marked = [
-        pytest.param(case, road, marks=[pytest.mark.slow] * ((row + column) % len(ROADS) > 0))
+        pytest.param(case, road, marks=[pytest.mark.slow] * ((row, column) not in quick))
         for row, case in enumerate(cases)
         for column, road in enumerate(ROADS)
     ]
