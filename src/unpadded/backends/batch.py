@@ -134,6 +134,11 @@ def owners_of(offsets: IndexArray) -> IndexArray:
     return np.arange(len(offsets) - 1).repeat(np.diff(offsets))
 
 
+def lengths_by_rank(sizes: Sequence[int] | IndexArray, sequences: int) -> IndexArray:
+    """The lengths of so many sequences, longest first, from how many run at each step."""
+    return np.searchsorted(-np.asarray(sizes), -np.arange(sequences)).astype(np.int64)
+
+
 def inverse(permutation: IndexArray) -> IndexArray:
     places = np.empty_like(permutation)
     places[permutation] = np.arange(len(permutation))

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from unpadded._cached import cached
-from unpadded.backends.batch import IndexArray
+from unpadded.backends.batch import IndexArray, lengths_by_rank
 from unpadded.backends.torch_ops.instructions import Operand
 
 _CUT_AT_ONCE = 128  # steps, whose windows are alive at the same time
@@ -107,8 +107,8 @@ class States:
             sides = [Recurring(each, sizes, direction) for each in (starts[:-1], starts[1:])]
         self._starts, self.rows = starts, sequences + (int(sizes.sum()) if history else sequences)
         self.read, self.written = sides[::direction]
-        ranks = np.arange(sequences)
-        self._ends = torch.from_numpy(starts[np.searchsorted(-sizes, -ranks)] + ranks).to(device)
+        ends = starts[lengths_by_rank(sizes, sequences)] + np.arange(sequences)
+        self._ends = torch.from_numpy(ends).to(device)
 
     def allocate(self, first: Tensor) -> Tensor:
         blocks = first.new_empty(self.rows, first.shape[1])

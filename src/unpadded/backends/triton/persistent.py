@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from unpadded.backends.batch import lengths_by_rank
 from unpadded.backends.triton import jit
 from unpadded.backends.triton.arithmetic import raise_first_fault
 from unpadded.backends.triton.body import Inputs, LoopBody, Outputs
@@ -48,6 +49,6 @@ class Persistent:
 def _tables(sizes: Sequence[int], sequences: int, rows: int, checks: int) -> list[np.ndarray]:
     """The kernel's `lengths`, `starts` and `faults`, from how many sequences run at each step."""
     running = np.array(sizes, dtype=np.int64)
-    lengths = np.searchsorted(-running, -np.arange(rows)).astype(np.int64)
+    lengths = lengths_by_rank(running, rows)
     lengths[sequences:] = -1
     return [lengths, running.cumsum() - running, np.zeros(max(checks, 1), dtype=np.int64)]

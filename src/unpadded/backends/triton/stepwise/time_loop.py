@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from unpadded.backends.batch import lengths_by_rank
 from unpadded.backends.triton import jit
 from unpadded.backends.triton.arithmetic import raise_first_fault
 from unpadded.backends.triton.body import Inputs, LoopBody, Outputs
@@ -93,4 +94,4 @@ class TimeLoop:
         sizes, sequences, _, _ = self.inputs
         if self._body.is_backward:
             return np.full(sequences, len(sizes))
-        return np.searchsorted(-np.array(sizes), -np.arange(sequences))
+        return lengths_by_rank(sizes, sequences)
