@@ -14,7 +14,6 @@ from functools import partial
 from typing import NamedTuple
 
 from unpadded.backends.cpu.codegen import (
-    BOOL,
     INT,
     INT32,
     POINTER,
@@ -25,7 +24,8 @@ from unpadded.backends.cpu.codegen import (
     Value,
     Variable,
 )
-from unpadded.backends.cpu.runtime.multiply_add import MultiplyAdd, multiply_adds, sum_type
+from unpadded.backends.cpu.codegen.elementwise import fold
+from unpadded.backends.cpu.runtime.multiply_add import MultiplyAdd, goes_by_magnitudes, multiply_adds, sum_type
 from unpadded.backends.cpu.runtime.team import share
 from unpadded.backends.cpu.target import Target
 
@@ -78,11 +78,15 @@ def panel_width(target: Target, itemsize: int) -> int:
     return PANEL_VECTORS * target.lanes(itemsize)
 
 
-def tile_panels(target: Target, rows: int) -> int:
-    """As many panels as fit: a quarter of the registers are kept for the operands."""
-    fitting = target.vector_registers * 3 // 4 // (rows * PANEL_VECTORS)
+def _tile_panels(target: Target, element: Type) -> dict[int, int]:
+    """For each height of a tile, as many panels as fit beside the operands in the registers."""
     # One row uses each vector of the weights once, and so needs no register to hold it.
-    return max(panels for panels in ((1, 2, 4) if rows > 1 else (6,)) if panels <= fitting)
+    widths = {1: 6}
+    if not goes_by_magnitudes(target, element):  # whose work on `a` a long row shares best
+        fitting = target.vector_registers * 3 // 4 // PANEL_VECTORS
+        for rows in range(2, TILE_ROWS + 1):
+            widths[rows] = max(panels for panels in (1, 2, 4) if rows * panels <= fitting)
+    return widths
 
 
 def emit_gemm(module: Module, element: Type) -> str:
@@ -106,9 +110,8 @@ def emit_shared(module: Module, name: str, columns: Function, width: int) -> str
 
 def _emit_columns(module: Module, element: Type) -> Function:
     """A range of panels, for all the rows."""
-    heights = range(1, TILE_ROWS + 1)
-    widths = {rows: tile_panels(module.target, rows) for rows in heights}
-    shapes = [(rows, panels) for rows in heights for panels in range(1, widths[rows] + 1)]
+    widths = _tile_panels(module.target, element)
+    shapes = [(rows, panels) for rows in widths for panels in range(1, widths[rows] + 1)]
     tiles = {shape: _emit_tiles(module, element, *shape) for shape in shapes}
 
     f = module.function(f"gemm_columns_{element}", *RANGE_BODY)
@@ -116,7 +119,7 @@ def _emit_columns(module: Module, element: Type) -> Function:
     p = Given(f, record)
     # Blocks of rows differ in height by at most one, and strips of panels in width, since a small
     # tile at the edge would have too few sums.
-    blocks = (p.m + (TILE_ROWS - 1)) / TILE_ROWS
+    blocks = (p.m + (max(widths) - 1)) / max(widths)
     tall = (p.m + blocks - 1) / blocks
     tall_blocks = p.m - (tall - 1) * blocks
     wide = f.constant(1)
@@ -160,6 +163,8 @@ def _emit_tiles(module: Module, element: Type, rows: int, panels: int) -> Functi
         b + p.b_panel * (v // PANEL_VECTORS) + v % PANEL_VECTORS * nbytes for v in range(count)
     ]
     accumulates = (p.accumulate | term).ne(0)
+    # LLVM regroups additions of integers across terms, and then runs out of registers.
+    unroll = 1 if goes_by_magnitudes(f.target, element) else _UNROLL
 
     with f.loop(stop, start=start, step=rows) as row:
         # Frozen, or LLVM would derive each row's address from the last at every term.
@@ -168,13 +173,14 @@ def _emit_tiles(module: Module, element: Type, rows: int, panels: int) -> Functi
         for c_row in c_rows:
             for offset in range(0, count * nbytes, 64):
                 (c_row + offset).prefetch(for_writing=True)
-        sums = [[f.variable(f.constant(0, vector)) for _ in b_vectors] for _ in a_rows]
+        origins = [_origin(f, element, a_row, terms, vector) for a_row in a_rows]
+        sums = [[f.variable(origin) for _ in b_vectors] for origin in origins]
         add_term = partial(_add_term, multiply_adds(f.target, element), sums)
         # The two usual layouts have loops of their own, in which most offsets are constants.
         line = PANEL_VECTORS * nbytes
-        unrolled = (p.a_term.eq(itemsize) & p.b_term.eq(line)).select(terms & -_UNROLL, 0)
-        with f.loop(unrolled, step=_UNROLL) as k:
-            for ahead in range(_UNROLL):
+        unrolled = (p.a_term.eq(itemsize) & p.b_term.eq(line)).select(terms & -unroll, 0)
+        with f.loop(unrolled, step=unroll) as k:
+            for ahead in range(unroll):
                 left = [a_row + k * itemsize + ahead * itemsize for a_row in a_rows]
                 add_term(left, [b + k * line + ahead * line for b in b_vectors])
         side_by_side = p.a_row.eq(itemsize).select(terms, unrolled)
@@ -208,6 +214,18 @@ def _emit_tiles(module: Module, element: Type, rows: int, panels: int) -> Functi
     return f
 
 
+def _origin(f: Function, element: Type, a_row: Value, terms: Value, vector: Type) -> Value:
+    """What a row's sums start from, so that they would end at zero if `b` were zero."""
+    zeros = f.constant(0, vector)
+    if not goes_by_magnitudes(f.target, element):
+        return zeros
+    (multiply_add,), excess = multiply_adds(f.target, element), f.variable(zeros)
+    with f.loop(terms, step=vector.lanes) as term:
+        words = _load_some(a_row + term * 4, vector, f.first_lanes(terms - term, vector.lanes))
+        excess.value = multiply_add(words, zeros, excess.value)
+    return -fold(Value.__add__, excess.value, 0).splat(vector.lanes)
+
+
 def _add_term(
     rounds: Sequence[MultiplyAdd], sums: list[list[Variable]], left: list[Value], right: list[Value]
 ) -> None:
@@ -221,13 +239,17 @@ def _add_term(
                 total.value = multiply_add(number, vector, total.value)
 
 
+def _load_some(address: Value, type: Type, mask: Value) -> Value:
+    """The other lanes are zero."""
+    f, name = address.body, f"llvm.masked.load.{type.suffix}.p0"
+    return f.call(name, address, f.constant(1, INT32), mask, f.constant(0, type), returns=type)
+
+
 def _store_some(
     f: Function, address: Value, value: Value, lanes: Value, accumulates: Value
 ) -> None:
     """Stores, or adds, only the first `lanes` of a vector."""
-    type, alignment = value.type, f.constant(1, INT32)
+    type = value.type
     mask = f.first_lanes(lanes, type.lanes)
-    reads = accumulates.select(mask, f.constant(0, BOOL.times(type.lanes)))
-    load, store = (f"llvm.masked.{name}.{type.suffix}.p0" for name in ("load", "store"))
-    old = f.call(load, address, alignment, reads, value.like(0), returns=type)
-    f.call(store, value + old, address, alignment, mask)
+    old = _load_some(address, type, accumulates.select(mask, f.constant(0, mask.type)))
+    f.call(f"llvm.masked.store.{type.suffix}.p0", value + old, address, f.constant(1, INT32), mask)

@@ -16,11 +16,11 @@ from unpadded.backends.cpu.target import Target
 MultiplyAdd: TypeAlias = Callable[[Value, Value, Value], Value]
 
 _FLOAT, _INT16 = Type("float"), Type("i16")
-# For each width of vector: the feature, `pmaddubsw`, `pmaddwd` and `psignb`.
+# For each width of vector: the feature, `pmaddubsw` and `pmaddwd`.
 _X86_PAIRS = {
-    512: ("avx512bw", "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512", None),
-    256: ("avx2", "avx2.pmadd.ub.sw", "avx2.pmadd.wd", "avx2.psign.b"),
-    128: ("ssse3", "ssse3.pmadd.ub.sw.128", "sse2.pmadd.wd", "ssse3.psign.b.128"),
+    512: ("avx512bw", "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
+    256: ("avx2", "avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
+    128: ("ssse3", "ssse3.pmadd.ub.sw.128", "sse2.pmadd.wd"),
 }
 
 
@@ -44,6 +44,11 @@ def multiply_adds(target: Target, operand: Type) -> Sequence[MultiplyAdd]:
     if target.has("dotprod") and target.vector_bits == 128:
         return [_sdot]
     return [_pmaddubsw] if target.has(_X86_PAIRS[target.vector_bits][0]) else [_in_halfwords]
+
+
+def goes_by_magnitudes(target: Target, operand: Type) -> bool:
+    """If so, `multiply_adds` also adds each negative number on the left, once."""
+    return _pmaddubsw in multiply_adds(target, operand)
 
 
 def _as(vector: Value, element: Type) -> Value:
@@ -81,12 +86,14 @@ def _sdot(a: Value, b: Value, sums: Value) -> Value:
 
 
 def _pmaddubsw(a: Value, b: Value, sums: Value) -> Value:
-    """`|a| * (b with the sign of a)`. Two products of at most 127 * 127 do not saturate."""
-    _, multiply, widen, sign = _X86_PAIRS[_bits(sums)]
+    """`|a| * b`, or `|a| * ~b` where `a` is negative. Two such products do not saturate.
+
+    Negating `b` would leave nothing to correct, but `psignb` takes a turn of the multipliers.
+    """
+    _, multiply, widen = _X86_PAIRS[_bits(sums)]
     a, b, call = _as(a, INT8), _as(b, INT8), sums.body.call
-    signed = call(f"llvm.x86.{sign}", b, a, returns=b.type) if sign else (a < 0).select(-b, b)
     halfwords = _INT16.times(2 * sums.type.lanes)
-    pairs = call(f"llvm.x86.{multiply}", (a < 0).select(-a, a), signed, returns=halfwords)
+    pairs = call(f"llvm.x86.{multiply}", (a < 0).select(-a, a), b ^ (a >> 7), returns=halfwords)
     return sums + call(f"llvm.x86.{widen}", pairs, pairs.like(1), returns=sums.type)
 
 
