@@ -19,10 +19,11 @@ class _Format(NamedTuple):
     fraction_bits: int
     bias: int
     exp_degree: int
+    pade_degree: int
     log_terms: int
 
 
-_FORMATS = {32: _Format(23, 127, 6, 5), 64: _Format(52, 1023, 12, 11)}
+_FORMATS = {32: _Format(23, 127, 6, 3, 5), 64: _Format(52, 1023, 12, 6, 11)}
 _LN2 = math.log(2)
 # ln 2 in two parts. The first is short, so its product with an exponent is exact.
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469058e-4
@@ -53,15 +54,31 @@ def _signed_like(result: Value, x: Value) -> Value:
     return result.intrinsic("copysign", x)
 
 
-def _reduce(x: Value, degree: int = 0) -> tuple[Value, Value]:
-    """`n` and `p` with `exp(x) = 2**n * (1 + p)`. The low bits of `n` hold its biased exponent."""
+def _whole_part(x: Value, factor: float) -> tuple[Value, Value]:
+    """`x * factor` rounded, and an integer whose low bits hold that as a biased exponent."""
     form = _FORMATS[x.type.bits]
     # Adding this number leaves no room for a fraction, and so rounds to a whole number.
     shifter = 1.5 * 2**form.fraction_bits + form.bias
-    shifted = x.fma(1 / _LN2, shifter)
-    n = shifted - shifter
+    shifted = x.fma(factor, shifter)
+    return shifted - shifter, _bits(shifted)
+
+
+def _reduce(x: Value, degree: int = 0) -> tuple[Value, Value]:
+    """`n` and `p` with `exp(x) = 2**n * (1 + p)`. The low bits of `n` hold its biased exponent."""
+    n, biased = _whole_part(x, 1 / _LN2)
     r = n.fma(-_LN2_LOW, n.fma(-_LN2_HIGH, x))
-    return _bits(shifted), (r * r).fma(_in_pairs(r, _exp_series(degree or form.exp_degree)), r)
+    series = _exp_series(degree or _FORMATS[x.type.bits].exp_degree)
+    return biased, (r * r).fma(_in_pairs(r, series), r)
+
+
+def _pade(r: Value, rate: float) -> tuple[Value, Value]:
+    """`even` and `odd` with `exp(rate * r) = (even + r * odd) / (even - r * odd)`.
+
+    It is much shorter than a series, for a function that has to divide in any case.
+    """
+    n, square = _FORMATS[r.type.bits].pade_degree, r * r
+    terms = [rate**k * math.comb(n, k) / math.perm(2 * n, k) for k in range(n + 1)]
+    return polynomial(square, terms[::2]), polynomial(square, terms[1::2])
 
 
 def _in_pairs(x: Value, coefficients: Sequence[float]) -> Value:
@@ -100,8 +117,13 @@ def exp(x: Value) -> Value:
 
 def sigmoid(x: Value) -> Value:
     # One past the normal range, the power of two is exactly 0 or infinity.
-    shifted, p = _reduce(_clamped(-x, 1))
-    return 1 / (p + 1).fma(_power_of_two(shifted, x.type), 1)
+    bias = _FORMATS[x.type.bits].bias
+    x = x.at_least(-(bias + 1) * _LN2).at_most(bias * _LN2)
+    n, biased = _whole_part(x, -1 / _LN2)
+    r = n.fma(_LN2_LOW, n.fma(_LN2_HIGH, x))
+    even, odd = _pade(r, 1)
+    above, below = r.fma(odd, even), (-r).fma(odd, even)
+    return above / below.fma(_power_of_two(biased, x.type), above)
 
 
 def _expm1_in_range(x: Value) -> Value:
@@ -117,8 +139,14 @@ def expm1(x: Value) -> Value:
 
 
 def tanh(x: Value) -> Value:
-    grown = _expm1_in_range((x + x).intrinsic("fabs").at_most(40))
-    return _signed_like(grown / (grown + 2), x)
+    size = x.intrinsic("fabs").at_most(20)
+    n, biased = _whole_part(size, 2 / _LN2)
+    r = n.fma(-_LN2 / 2, size)  # its error grows with `n`, but counts for less and less
+    even, odd = _pade(r, 2)
+    odd, half = r * odd, _power_of_two(biased, x.type).fma(0.5, -0.5)
+    # Half of `expm1(2 * size)` is `grown / (even - odd)`, with no cancellation near zero.
+    grown = half.fma(even, half.fma(odd, odd))
+    return _signed_like(grown / (grown + (even - odd)), x)
 
 
 def _mantissa_and_exponent(x: Value) -> tuple[Value, Value]:
