@@ -111,6 +111,12 @@ def test_equal_lengths_are_shared_evenly():
         assert max(shares) - min(shares) <= 10
 
 
+def test_a_part_with_more_steps_has_fewer_tokens():
+    lengths = [200] + [2] * 200
+    assert loads(schedule(lengths, 2, 48)) == [252, 348]  # with half a token a step: 352 and 352
+    assert loads(schedule(lengths, 2, 1)) == [300, 300]
+
+
 def test_one_group_takes_as_many_steps_as_its_longest_sequence():
     (steps,) = schedule([2, 0, 3, 2], 1, 48).parts
     assert steps == [[(2, 2), (0, 0), (3, 5)], [(2, 3), (0, 1), (3, 6)], [(2, 4)]]

@@ -56,9 +56,14 @@ def emit_schedule(module: Module) -> str:
             # Long sequences go together, since few rows at a step make poor use of the weights.
             # Shorter ones then fill what room is left.
             room = share + length(order[waiting.value - 1]) / 2
+            longest, others = length(order[0]), parts - part - 1
             with f.loop(waiting.value) as at:
                 sequence = order[at]
-                fits = (load.value + length(sequence) <= room) | at.eq(0)
+                # A step costs about half a token, so a part with more steps gets fewer tokens.
+                next_longest = length(order[left.value.eq(0).select(at, 0)])
+                more_steps = group_size.eq(1).select(0, longest - next_longest)
+                handicap = more_steps * others / (2 * (others + 1))
+                fits = (load.value + length(sequence) + handicap <= room) | at.eq(0)
                 with f.when(fits):
                     tables.workspace[taken.value] = sequence
                     taken.value += 1
