@@ -29,6 +29,8 @@ ACCUMULATES = {
     "sse2": r"\baddps\s.*%(xmm\d+)$",
     "neon": r"fmla\s+(v\d+)\.4s",
 }
+MULTIPLIES = r"vfmadd|mulps|fmla"
+SPILLS = r"mm\d+, \S*\(%rsp\)|\bst[rp]\s+q\d.*\[sp"
 # The widest tile for each number of rows, in panels of two vectors, whose sums fill at most three
 # quarters of the registers.
 WITH_16_REGISTERS = {1: 6, 2: 2, 3: 2, 4: 1, 5: 1, 6: 1}
@@ -69,6 +71,11 @@ def test_each_processor_has_its_own_tiles_and_sums_them_in_registers(name):
     for rows, panels in TILES[name].items():
         registers = set(re.findall(ACCUMULATES[name], tiles[rows, panels], re.M))
         assert len(registers) >= rows * panels * 2
+        loops = re.findall(r"^(\.LBB\w+):((?:(?!^\.LBB).)*?)\1$", tiles[rows, panels], re.M | re.S)
+        summing = [loop for _, loop in loops if re.search(MULTIPLIES, loop)]
+        assert summing
+        # With no fused multiply-add, a product takes a register that the widest tiles cannot spare.
+        assert name == "sse2" or not any(re.search(SPILLS, loop) for loop in summing)
 
 
 @pytest.mark.parametrize("name", TARGETS)

@@ -97,6 +97,10 @@ class Body:
         self._declarations.setdefault(name, f"declare {result} @{name}({types})")
         return self.call_at(f"@{name}", values, returns)
 
+    def barrier(self) -> None:
+        """Keeps LLVM from moving or merging loads across this point. It is no instruction."""
+        self.lines.append('fence syncscope("singlethread") seq_cst')
+
     def call_at(self, callee: str, args: Sequence[Value], returns: Type | None) -> Value:
         instruction = f"call {returns or 'void'} {callee}({', '.join(map(str, args))})"
         if returns:

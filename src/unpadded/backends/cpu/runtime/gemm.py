@@ -10,7 +10,9 @@ With narrow operands a term is a word of several numbers, as wide as one element
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
+from itertools import product
+from operator import itemgetter
 from typing import NamedTuple
 
 from unpadded.backends.cpu.codegen import (
@@ -25,7 +27,12 @@ from unpadded.backends.cpu.codegen import (
     Variable,
 )
 from unpadded.backends.cpu.codegen.elementwise import fold
-from unpadded.backends.cpu.runtime.multiply_add import MultiplyAdd, goes_by_magnitudes, multiply_adds, sum_type
+from unpadded.backends.cpu.runtime.multiply_add import (
+    MultiplyAdd,
+    goes_by_magnitudes,
+    multiply_adds,
+    sum_type,
+)
 from unpadded.backends.cpu.runtime.team import share
 from unpadded.backends.cpu.target import Target
 
@@ -231,12 +238,16 @@ def _add_term(
 ) -> None:
     """Adds the outer product of the numbers at `left` and the vectors at `right`."""
     type = sums[0][0].type
+    # The shorter side waits in registers while the longer goes by.
+    places = product(range(len(left)), range(len(right)))
+    order = sorted(places, key=itemgetter(len(left) < len(right)))
     for multiply_add in rounds:
-        vectors = [address.load(type) for address in right]
-        for address, row in zip(left, sums, strict=True):
-            number = address.load(type.times(1)).splat(type.lanes)
-            for vector, total in zip(vectors, row, strict=True):
-                total.value = multiply_add(number, vector, total.value)
+        left[0].body.barrier()
+        number = cache(lambda row: left[row].load(type.times(1)).splat(type.lanes))
+        vector = cache(lambda column: right[column].load(type))
+        for row, column in order:
+            total = sums[row][column]
+            total.value = multiply_add(number(row), vector(column), total.value)
 
 
 def _load_some(address: Value, type: Type, mask: Value) -> Value:
