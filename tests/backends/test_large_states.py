@@ -90,6 +90,18 @@ def test_slices_are_found_unless_they_meet(step):
     assert [plan.slices > 1 for plan in plans] == [step is not entangled] * 2
 
 
+@pytest.mark.parametrize(("squash", "sums"), [(torch.clone, 1), (torch.tanh, 0)])
+def test_the_replay_takes_a_sum_along_unless_that_repeats_slow_work(squash, sums):
+    def step(x, memory):
+        memory = gated(x, memory)[1]
+        return recall(x[0], squash(memory)), memory
+
+    xs, init = arguments()
+    program = up.compile(step, first_tokens(xs, init), init).binding.executable.program
+    statements = KernelPlan(program.backward((True, True)).loop).statements
+    assert sum(bool(s.reduction) for s in statements if s.phase.name == "REPLAY") == sums
+
+
 def test_only_one_state_in_many_is_kept_for_the_backward_pass():
     (xs, init), kept = arguments([640]), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):

@@ -101,6 +101,12 @@ class _Nest:
                 dtype = (access.array if isinstance(access.array, Node) else node).dtype
                 self.starts[access] = row + offset * dtype.itemsize
                 self.strides[access] = strides[len(outer) :]
+        reads = (read for s in nest.statements for read in s.reads[s.op == "gather" :])
+        self.plain_reads = {
+            read: read.array
+            for read in reads
+            if read in self.strides and isinstance(read.array, Node)
+        }
         nodes = [n for s in nest.statements for n in (s.node, *s.node.args)]
         floats = [node for node in nodes if node.dtype.is_floating_point]
         lanes = f.target.lanes(max(4, *(node.dtype.itemsize for node in floats or nodes)))
@@ -169,7 +175,9 @@ class _Nest:
                 )
                 own = count if self._line_stride(statement.write) else 1
                 self.partials[statement] = [f.variable(start) for _ in range(own)]
-        in_vectors(f, self.shape[self.axis], self.lanes, partial(self._emit_vectors, lines))
+        scalars = [self._load_scalars(line) for line in lines]
+        emit_vectors = partial(self._emit_vectors, lines, scalars)
+        in_vectors(f, self.shape[self.axis], self.lanes, emit_vectors)
         self.indices[self.jammed] = first
         for statement, partials in self.partials.items():
             self._fold_into_memory(statement, [variable.value for variable in partials])
@@ -177,14 +185,29 @@ class _Nest:
     def _line_stride(self, access: Access) -> int:
         return 0 if self.jammed is None else self.strides[access][self.jammed]
 
-    def _emit_vectors(self, lines: Sequence[Value | int], index: Value | int, lanes: int) -> None:
+    def _load_scalars(self, line: Value | int) -> dict[Access, Value]:
+        """The reads that are the same all along a line, which LLVM would not dare to hoist."""
+        self.indices[self.jammed] = line
+        return {
+            read: self._address(read, node.dtype, 0).load(TYPES[node.dtype])
+            for read, node in self.plain_reads.items()
+            if not self.strides[read][self.axis]
+        }
+
+    def _emit_vectors(
+        self,
+        lines: Sequence[Value | int],
+        scalars: Sequence[dict[Access, Value]],
+        index: Value | int,
+        lanes: int,
+    ) -> None:
         """One vector of each line. What they all read is loaded once, and reduced to once."""
         self.shared_loads: dict[Access, Value] = {}
         self.indices[self.jammed] = lines[0]
         turned = self._load_transposed(index, lanes) if len(lines) == _JAMMED_LINES else {}
         terms: dict[Statement, list[Value]] = {}
         for at, line in enumerate(lines):
-            self.indices[self.jammed] = line
+            self.indices[self.jammed], self.scalars = line, scalars[at]
             self.shared_loads |= {access: vectors[at] for access, vectors in turned.items()}
             values: dict[Node | Result, Value] = {}
             for statement in self.statements:
@@ -283,7 +306,7 @@ class _Nest:
             return known
         address, stride = self._address(access, node.dtype, index), self.strides[access][self.axis]
         if stride == 0:
-            value = address.load(type).splat(lanes)
+            value = self.scalars[access].splat(lanes)
         else:
             value = self._load_strided(address, stride * node.dtype.itemsize, node.dtype, lanes)
         if not self._line_stride(access):
@@ -293,10 +316,8 @@ class _Nest:
     def _load_transposed(self, index: Value | int, lanes: int) -> dict[Access, Sequence[Value]]:
         """A vector for each line, of the reads that are contiguous from line to line."""
         found, count = {}, _JAMMED_LINES
-        plain = (s for s in self.statements if s.op != "gather")
-        for access in dict.fromkeys(r for s in plain for r in s.reads if r in self.strides):
-            node, stride = access.array, self.strides[access][self.axis]
-            assert isinstance(node, Node)
+        for access, node in self.plain_reads.items():
+            stride = self.strides[access][self.axis]
             if (
                 self._line_stride(access) == 1 < stride
                 and lanes >= count

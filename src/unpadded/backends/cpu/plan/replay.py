@@ -6,12 +6,14 @@ segment from there into a window, which stays in the cache, and then steps back 
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from unpadded.compiler.ir import Node, Rate, build
+from unpadded.compiler.ir import Node, Rate, ancestors, build
 from unpadded.compiler.stage import Loop
+from unpadded.compiler.stage.loop import DWARFS
 
 
 class Replayed(NamedTuple):
@@ -35,9 +37,24 @@ def with_replays(loop: Loop) -> tuple[Loop, list[Replayed]]:
         {n: named(role, n) for n in nexts} for role in ("replayed", "in", "out")
     )
     known = {nexts[node]: after[node] for node in nexts if nexts[node].varies} | before
+    early = _sums_in_passing(loop, nexts)
+    known |= zip(early, build.substitute(early, states), strict=True)
     loop = loop.rewritten(partial(build.substitute, replacements=known))
     replays = map(build.for_each_token, build.substitute(list(nexts.values()), states))
     loop = replace(
         loop, states=[*loop.states, *states.values()], next_states=[*loop.next_states, *replays]
     )
     return loop, [Replayed(states[node], (before[node], after[node])) for node in nexts]
+
+
+def _sums_in_passing(loop: Loop, nexts: Mapping[Node, Node]) -> list[Node]:
+    """Those that the replay can take from its registers, for one more op on each element."""
+    at_hand, most = set(ancestors([*nexts, *nexts.values()])), max(n.size for n in nexts) // DWARFS
+
+    def is_cheap(node: Node) -> bool:
+        new = [n for n in ancestors([node], at_hand) if n.kind not in ("input", "view")]
+        large = [n for n in new if n.size > most and n.varies]
+        return node.size <= most and len(large) <= 1 and all(n.is_map("mul") for n in large)
+
+    sums = (n for n in loop.work if n.kind in ("reduce", "contract") and n.rate is Rate.TOKEN)
+    return list(filter(is_cheap, sums))

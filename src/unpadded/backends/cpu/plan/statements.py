@@ -8,7 +8,7 @@ from enum import IntEnum
 from typing import Literal, NamedTuple
 
 from unpadded.backends.cpu.plan.in_place import OVERWRITE, is_update
-from unpadded.compiler.ir import Layout, Node, ancestors, build, users
+from unpadded.compiler.ir import Layout, Node, Rate, ancestors, build, users
 from unpadded.compiler.ir.layout import common_shape
 from unpadded.compiler.stage import Loop, Phase
 
@@ -88,7 +88,7 @@ def statements(
     Its last states are `replayed`. What is emitted waits for the last phase, up to the size given.
     """
     own = len(loop.states) - replayed
-    replays = set(ancestors(loop.next_states[own:]))
+    replays = _replays(loop, own)
     when = {
         node: KernelPhase["REPLAY" if phase is Phase.LOOP and node in replays else phase.name]
         for node, phase in phases.items()
@@ -116,6 +116,17 @@ def statements(
         phase = KernelPhase.LOOP if at < own else KernelPhase.REPLAY
         if not is_update(node):
             yield Statement(node, phase, "copy", [_read(node)], write, follows=old)
+
+
+def _replays(loop: Loop, own: int) -> set[Node]:
+    """All that the replayed states need, and the reductions that need no other state."""
+    replayed = set(loop.states[own:])
+    for node in loop.nodes:
+        stepped = [arg for arg in node.args if arg.rate is Rate.STEP]
+        if stepped and node.varies and replayed.issuperset(stepped):
+            replayed.add(node)
+    reductions = (node for node in replayed if node.kind == "reduce")
+    return set(ancestors([*loop.next_states[own:], *reductions]))
 
 
 def _statements_of(node: Node, phase: KernelPhase) -> Iterator[Statement]:
