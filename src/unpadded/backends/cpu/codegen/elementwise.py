@@ -61,6 +61,16 @@ def _shift(shift: Callable[[Value, Value], Value], a: Value, count: Value) -> Va
     return is_in_range.select(shift(a, count), shift(shift(a, last), a.like(1)))
 
 
+def _multiply(a: Value, b: Value) -> Value:
+    return a.binary("fmul contract", b) if a.type.is_float else a * b
+
+
+def accumulate(total: Value, term: Value) -> Value:
+    """Only here may a product go unrounded into an addition. An elementwise result has to come out
+    the same in every nest that computes it, but a sum depends on its nest in any case."""
+    return total.binary("fadd contract", term) if total.type.is_float else total + term
+
+
 def _divide(a: Value, b: Value) -> Value:
     if a.type.is_float or not a.type.is_signed:
         return a / b
@@ -72,7 +82,8 @@ _RARE = "exp2 log2 log10 erfc lgamma hypot tan asin acos atan atan2 sinh cosh as
 INSTRUCTIONS: dict[str, Callable[..., Value]] = {
     **{n: partial(_through_c_library, n) for n in _RARE.split()},
     **{n: getattr(transcendental, n) for n in ("exp", "expm1", "log", "log1p", "tanh", "sigmoid")},
-    **{n: getattr(operator, n) for n in ("add", "sub", "mul", "neg", "lt", "le")},
+    **{n: getattr(operator, n) for n in ("add", "sub", "neg", "lt", "le")},
+    "mul": _multiply,
     **{n: _intrinsic(n) for n in ("sqrt", "floor", "ceil", "trunc", "copysign")},
     "erf": lambda x: transcendental.erf(x) if x.type.bits == 32 else _through_c_library("erf", x),
     **{n: partial(_periodic, n) for n in ("sin", "cos")},

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 
 from unpadded.backends.cpu.codegen import TYPES, Function, Value, Variable
-from unpadded.backends.cpu.codegen.elementwise import INSTRUCTIONS, cast, fold, fold_each
+from unpadded.backends.cpu.codegen.elementwise import INSTRUCTIONS, accumulate, cast, fold, fold_each
 from unpadded.backends.cpu.codegen.shuffles import gathered
 from unpadded.backends.cpu.kernel.frame import Progress, Status
 from unpadded.backends.cpu.plan.fusion import Nest
@@ -382,4 +382,4 @@ def _combiner(statement: Statement) -> Callable[[Value, Value], Value]:
     op = REDUCTIONS[statement.reduction or ""]
     if statement.node.dtype is torch.bool:
         op = {"add": "maximum", "mul": "minimum"}.get(op, op)
-    return INSTRUCTIONS[op]
+    return accumulate if op == "add" else INSTRUCTIONS[op]
