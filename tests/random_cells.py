@@ -25,7 +25,7 @@ import unpadded as up
 from compiler.composer import WIDTHS, Composer
 from compiler.shapes import buffer_step, matrix_step
 from reference import COMPILED, assert_close, named_tensors
-from unpadded.backends.cpu import kernel, lanes, native
+from unpadded.backends.cpu import kernel, lanes, native, plan
 from unpadded.backends.cpu.plan import slices
 from unpadded.backends.cpu.threads import Split, Splitter
 from unpadded.compiler.stage import loop
@@ -115,6 +115,7 @@ class Case:
             if self.in_lanes:
                 patches.enter_context(patch.multiple(lanes, LEAST_TOKENS=0, LEAST_BUSY_LANES=1))
                 patches.enter_context(patch.multiple(lanes.widen, _WIDEST_ROW=99, _MOST_WORK=10**5))
+                patches.enter_context(patch.object(plan, "STRETCH_ROWS", 3 if self.pauses else 32))
             if self.slice_bytes:
                 sizes = {"_BEST_BYTES": self.slice_bytes, "_LEAST_BYTES": 1, "_LEAST_TERMS": 2}
                 patches.enter_context(patch.multiple(slices, **sizes))

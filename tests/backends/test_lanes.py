@@ -1,13 +1,16 @@
 """Narrow steps, whose sequences go side by side in the lanes of a vector."""
 
 import random
+from unittest.mock import patch
 
 import pytest
 import torch
 
 import unpadded as up
 from reference import assert_matches_reference, ragged, randn
-from unpadded.backends.cpu import lanes
+from unpadded.backends.cpu import lanes, native
+from unpadded.backends.cpu.plan.lanes import STRETCH_ROWS
+from unpadded.backends.cpu.threads import Splitter
 
 LENGTHS = [random.Random(at).choice([0, 1, 15, 16, 17, 20, 20, 20, 21]) for at in range(37)]
 GAIN, TABLE, MIX = randn(1), randn(5, 3), randn(3, 3)
@@ -16,9 +19,9 @@ GAIN, TABLE, MIX = randn(1), randn(5, 3), randn(3, 3)
 @pytest.fixture(autouse=True)
 def calls(monkeypatch):
     """A note for each pass that ran in lanes, which even these few tokens then do."""
-    notes, run = [], lanes._WideLoop.run_groups
+    notes, run = [], lanes._WideLoop.__call__
     monkeypatch.setattr(lanes, "LEAST_TOKENS", 0)
-    monkeypatch.setattr(lanes._WideLoop, "run_groups", lambda *a: notes.append(1) or run(*a))
+    monkeypatch.setattr(lanes._WideLoop, "__call__", lambda *a: notes.append(1) or run(*a))
     return notes
 
 
@@ -65,6 +68,21 @@ def test_a_sequence_that_has_ended_meets_no_fault_and_adds_nothing(calls):
     assert len(calls) == 2
     with pytest.raises(IndexError, match="out of range"):
         up.scan(step, xs, left + 20, backend="native")
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_long_sequences_go_a_stretch_at_a_time_and_pause_between(reverse, calls, monkeypatch):
+    monkeypatch.setattr(native, "_WORK_BETWEEN_PAUSES", 0)
+    lengths = [STRETCH_ROWS + more for more in (-1, 0, 1, 17, STRETCH_ROWS + 2)] * 5 + [0] * 20
+    xs, init, static = ragged(2, lengths=lengths), randn(len(lengths), 2), randn(len(lengths), 2)
+
+    def step(x, level, static):
+        return level * static, (x + GAIN * level * static.sigmoid()).tanh()
+
+    options = {"static": static, "reverse": reverse, "weights": GAIN, "reference": eagerly}
+    with patch.object(Splitter, "__call__", return_value=(3, 1)):
+        assert_matches_reference(step, xs, init, backend="native", **options)
+    assert len(calls) == 2
 
 
 def test_one_long_sequence_among_short_ones_runs_by_rows(calls):

@@ -63,6 +63,10 @@ class Batch:
         for cuts in ragged_axes.values():
             self.counts.append(cuts.item(-1))
 
+    @cached
+    def lengths(self) -> IndexArray:
+        return self.offsets[1:] - self.offsets[:-1]
+
     def rows(self) -> Rows:
         """A row for each sequence."""
         owners = {axis: self._index(owners_of(cuts)) for axis, cuts in self.ragged_axes.items()}
@@ -78,7 +82,7 @@ class Batch:
     @cached
     def time_major(self) -> TimeMajor:
         # Longest first, so the sequences still running at any step are a prefix.
-        order = (-np.diff(self.offsets)).argsort(kind="stable")
+        order = (-self.lengths).argsort(kind="stable")
         ranks, owners, times = inverse(order), owners_of(self.offsets), self.times()
         sizes = np.bincount(times)
         slots = (sizes.cumsum() - sizes)[times] + ranks[owners]

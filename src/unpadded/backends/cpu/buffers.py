@@ -6,10 +6,8 @@ arithmetic that fills it.
 
 from __future__ import annotations
 
-import math
 import weakref
 from collections import deque
-from collections.abc import Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -65,10 +63,3 @@ def lend(nbytes: int) -> Tensor:
     lent = buffer.array[:nbytes]
     weakref.finalize(lent, give_back, buffer).atexit = False
     return torch.from_numpy(lent)
-
-
-def lend_as(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    nbytes = math.prod(shape) * dtype.itemsize
-    if nbytes < _LEAST_LENT_BYTES:
-        return torch.empty(shape, dtype=dtype, device="cpu")
-    return lend(nbytes).view(dtype).view(shape)

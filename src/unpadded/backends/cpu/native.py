@@ -41,8 +41,6 @@ _SPOILED = (
 
 
 class NativeLoop:
-    lanes = 1  # the sequences that a row stands for
-
     def __init__(self, loop: Loop, is_single_step: bool = False) -> None:
         self._plan = plan = self._planned(loop, is_single_step)
         self.loop = loop = plan.loop
@@ -66,6 +64,8 @@ class NativeLoop:
             operands = {s.node.args[0].dtype for s in plan.statements if s.is_product}
             for dtype in operands | {weight.source.dtype for weight in plan.weights}:
                 imports |= runtime.products(TYPES[dtype]).addresses
+            for itemsize in {node.dtype.itemsize for node in plan.memory.transposed.values()}:
+                imports |= runtime.interleaver(itemsize).addresses
             self._library = Library(emit_kernel(plan, host()), ["run"], imports)
         return self._library.addresses["run"]
 
@@ -91,13 +91,13 @@ class NativeLoop:
         if saved:
             saved = [in_plain_memory(saved[0])]
             parts, lanes = order_of(saved[0], nbytes)
-            if lanes != self.lanes or not 1 <= parts <= batch.sequences:
+            if lanes != self._plan.lanes or not 1 <= parts <= batch.sequences:
                 raise RuntimeError(_SPOILED)
         split = self.split(batch, parts)
         if self._stores:
             saved = stored = [buffers.lend(nbytes)]
             order = _Order.from_address(stored[0].data_ptr() + nbytes - _ORDER_BYTES)
-            order[:] = [split[0], self.lanes]
+            order[:] = [split[0], self._plan.lanes]
         addresses = list(map(Tensor.data_ptr, line))
         frame, workspace = self.frame(batch, split, addresses, saved[0].data_ptr() if saved else 0)
         self._launch(frame)
@@ -114,13 +114,17 @@ class NativeLoop:
             longest_axis = max(longest_axis, int(np.diff(batch.ragged_axes[axis]).max()))
         tiles, (parts, team) = self.tokens_between_pauses(batch) // self._tile_rows + 1, split
 
-        sizes = batch.sequences, batch.tokens, longest_axis, parts
+        sizes = batch.sequences, self._slots(batch), longest_axis, parts
         threads = max(split) if self._plan.slices > 1 else parts
         workspace = buffers.take(self._workspace.nbytes(*sizes[:3], threads))
         header = *sizes, team, tiles, batch.reverse, saved, workspace.address, 0, 0
         frame = array("q", [*_KERNELS_OWN_FIELDS, *header, *addresses])
         frame.frombytes(batch.offsets.tobytes())
         return frame, workspace
+
+    def _slots(self, batch: Batch) -> int:
+        """How many the schedule may have."""
+        return batch.tokens
 
     def tokens_between_pauses(self, batch: Batch) -> int:
         return _WORK_BETWEEN_PAUSES // max(self.split.token_cost(batch), LEAST_TOKEN_COST)

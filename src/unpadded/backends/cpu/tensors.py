@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from operator import attrgetter
 from typing import Any
@@ -15,7 +15,7 @@ from unpadded.backends.batch import Batch, count_of
 from unpadded.backends.cpu.plan import KernelPlan
 from unpadded.backends.cpu.plan.memory import totals_in_order
 from unpadded.backends.invariants import Invariants
-from unpadded.compiler.ir import Rate
+from unpadded.compiler.ir import Node, Rate
 from unpadded.compiler.ir.layout import row_major
 
 Shapes = Sequence[Sequence[int]]
@@ -32,9 +32,12 @@ class Tensors:
 
     def __init__(self, plan: KernelPlan) -> None:
         loop, totals = plan.loop, totals_in_order(plan.loop)
-        self.allocate: Callable[[tuple[int, ...], torch.dtype], Tensor] = _empty
+
+        def size(node: Node) -> int:
+            return node.size // plan.lanes if node.rate > Rate.WEIGHT else node.size
+
         self._names = [node.name for node in loop.inputs]
-        self._reads = [(node.dtype, count_of(node), node.nbytes) for node in loop.inputs]
+        self._reads = [(n.dtype, count_of(n), size(n) * n.dtype.itemsize) for n in loop.inputs]
         self._totals, self._first_sum = totals, len(loop.states) + len(loop.emitted)
         # The position of the result whose shape each has, if it is one.
         results: list[int | None] = [*range(self._first_sum)]
@@ -42,7 +45,7 @@ class Tensors:
             self._first_sum + loop.sums.index(n) if n in loop.sums else None for n in totals
         ]
         self._writes = [
-            (node.dtype, at, count_of(node), node.size)
+            (node.dtype, at, count_of(node), size(node))
             for node, at in zip([*loop.states, *loop.emitted, *totals], results, strict=True)
         ]
         self._added_to = [
@@ -78,7 +81,7 @@ class Tensors:
         written = []
         for dtype, at, count, size in self._writes:
             shape = (counts[count], size) if at is None else tuple(shapes[at])
-            written.append(self.allocate(shape, dtype))
+            written.append(empty_on_cpu(shape, _strides(shape), dtype))
         for at in self._added_to:
             written[at].zero_()
         return [*inputs, *written, *derived], written
@@ -92,10 +95,6 @@ class Tensors:
         totals = dict(zip(self._totals, written[first:], strict=True))
         sums = zip(self._epilogue(batch, line, totals), shapes[first:], strict=True)
         return written[:first] + [t if t.shape == shape else t.reshape(shape) for t, shape in sums]
-
-
-def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    return empty_on_cpu(shape, _strides(shape), dtype)
 
 
 def in_plain_memory(tensor: Tensor) -> Tensor:

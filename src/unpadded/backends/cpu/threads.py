@@ -34,7 +34,7 @@ class Splitter:
         # Every step reads these weights, which takes as long as a few rows of arithmetic.
         streamed = sum(weight.nbytes for weight in looped)
         self._step = streamed // (4 if streamed <= _CACHED_BYTES else 2)
-        self._forks = len(looped)
+        self._forks, self._lanes = len(looped), plan.lanes
 
     def token_cost(self, batch: Batch) -> int:
         cost = self._token
@@ -47,14 +47,18 @@ class Splitter:
         if parts > 1:
             return parts, 1
         threads, token = torch.get_num_threads(), self.token_cost(batch)
-        work = batch.tokens * token
+        work = batch.tokens * token // self._lanes
         if threads == 1 or work < 2 * _WAKING_A_THREAD:
             return ALONE
+        if self._lanes > 1:
+            return parts or min(
+                threads, -(-batch.sequences // self._lanes), work // _WAKING_A_THREAD
+            ), 1
         rows = batch.tokens if self._is_single_step else batch.sequences
         if parts == 1 or rows == 1:
             return (1, threads) if self._shared else ALONE
         parts = min(threads, rows, work // _WAKING_A_THREAD)
-        steps = 1 if self._is_single_step else int((batch.offsets[1:] - batch.offsets[:-1]).max())
+        steps = 1 if self._is_single_step else int(batch.lengths.max())
         by_rows = max(work / parts, steps * token) + steps * self._step
         shared = batch.tokens * self._shared + steps * self._step
         serial = work - batch.tokens * self._shared + steps * self._forks * _HANDING_OVER

@@ -20,11 +20,7 @@ from unpadded.backends.cpu.target import Target
 _SHARE = 2**14  # the elements of a total that one thread adds up at a time
 
 
-def emit_kernel(plan: KernelPlan, target: Target, name: str = "run") -> str:
-    return str(_Kernel(plan, target, name).module)
-
-
-class _Kernel:
+class Kernel:
     def __init__(self, plan: KernelPlan, target: Target, name: str) -> None:
         self.plan, self.module = plan, Module(target)
         self.workspace = Workspace(plan, target)
@@ -102,7 +98,7 @@ class _Kernel:
             ends = (frame.tables.first_steps[part], frame.tables.first_steps[part + 1])
             origin, goal = ends[::-1] if self.plan.loop.is_backward else ends
             with f.when(frame.address[Header.RESUMING].eq(0)):
-                progress[Progress.STEP] = origin
+                progress[Progress.STEP], progress[Progress.STRETCH] = origin, 0
                 for node in self.plan.own_totals:
                     with f.when(origin.eq(goal) | (not starts_itself(node))):
                         f.fill_with_zeros(total_buffer(frame, node, part), node.nbytes)
@@ -149,11 +145,15 @@ class _Kernel:
                 step = last - 1 - count if is_backward else first + count
                 run(KernelPhase.LOOP, step, step + 1)
         run(KernelPhase.AFTER, first, last)
+        self._add_tile_totals(frame, part)
+        return reach.value
+
+    def _add_tile_totals(self, frame: Frame, part: Value) -> None:
+        f = frame.f
         for node, place in self.plan.tile_totals.items():
             share = frame.buffer(place, part)
             f.call(self.adders[node.dtype], total_buffer(frame, node, part), share, 0, node.size)
             f.fill_with_zeros(share, node.nbytes)
-        return reach.value
 
     def _emit_join(self) -> Function:
         """Adds the other parts' totals to the first part's, always in the same order."""

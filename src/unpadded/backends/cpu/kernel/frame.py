@@ -56,6 +56,7 @@ class Progress(IntEnum):
     STATUS = 1
     FAULT_INDEX = 2
     FAULT_BOUND = 3
+    STRETCH = 4  # with lanes: how many of the group at hand are done
 
 
 class Workspace:

@@ -11,7 +11,13 @@ from typing import NamedTuple
 import torch
 
 from unpadded.backends.cpu.codegen import TYPES, Function, Value, Variable
-from unpadded.backends.cpu.codegen.elementwise import INSTRUCTIONS, accumulate, cast, fold, fold_each
+from unpadded.backends.cpu.codegen.elementwise import (
+    INSTRUCTIONS,
+    accumulate,
+    cast,
+    fold,
+    fold_each,
+)
 from unpadded.backends.cpu.codegen.shuffles import gathered
 from unpadded.backends.cpu.kernel.frame import Progress, Status
 from unpadded.backends.cpu.plan.fusion import Nest

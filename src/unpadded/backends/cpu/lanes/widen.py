@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from unpadded.backends.cpu.runtime.interleave import LANES
+from unpadded.backends.cpu.plan.lanes import LANES, LENGTHS, TIME
 from unpadded.compiler.ir import Layout, Node, Rate, build
 from unpadded.compiler.stage import Loop
 
@@ -32,18 +32,14 @@ def saves_little(loop: Loop) -> bool:
 
 
 class Widened(NamedTuple):
-    """Its inputs stand for `reads`. Then come each lane's position at the first step, which is
-    its last state too, and each lane's length. Its sums are the narrow loop's totals."""
+    """Its inputs stand for `reads`, and its sums are the narrow loop's totals."""
 
     loop: Loop
     reads: list[Node]  # the inputs that it needs, and what it needs of the work on sequences
 
 
 def widened(loop: Loop) -> Widened:
-    position = build.placeholder("position", LANES, torch.int32, Rate.STEP)
-    length = build.placeholder("length", LANES, torch.int32, Rate.SEQUENCE)
-    has_begun = build.apply("le", build.constant(0, LANES, torch.int32), position)
-    lanes = _Lanes(build.apply("bitwise_and", has_begun, build.apply("lt", position, length)))
+    lanes = _Lanes(build.apply("lt", build.view(TIME, Layout.of([LANES], [0])), LENGTHS))
 
     per_token = [node for node in loop.nodes if node.varies or node in loop.totals]
     statics = [arg for node in per_token for arg in node.args if arg.rate is Rate.SEQUENCE]
@@ -51,8 +47,11 @@ def widened(loop: Loop) -> Widened:
     reads = list(dict.fromkeys([*inputs, *statics]))
     for at, node in enumerate([*reads, *(loop.saved if loop.is_backward else ())]):
         if node.rate > Rate.WEIGHT:
+            # Only the kernel has a static in lanes, so nothing may be derived from it ahead.
+            rate = Rate.STEP if node.rate is Rate.SEQUENCE else node.rate
+            name = node.name if node.kind == "input" else "static"
             lanes.wide[node] = build.placeholder(
-                f"lanes {at}", node.size * LANES, node.dtype, node.rate
+                f"{name} {at}", node.size * LANES, node.dtype, rate
             )
     for node in per_token:
         if node.varies and node not in lanes.wide:
@@ -61,12 +60,9 @@ def widened(loop: Loop) -> Widened:
     pairs = zip(loop.states, loop.next_states, strict=True)
     next_states = [lanes.unless_idle(lanes.of(new), lanes.of(old)) for old, new in pairs]
     wide = Loop(
-        inputs=[*(lanes.wide.get(node, node) for node in reads), position, length],
-        states=[*map(lanes.of, loop.states), position],
-        next_states=[
-            *next_states,
-            build.apply("add", position, build.constant(1, LANES, torch.int32)),
-        ],
+        inputs=[lanes.wide.get(node, node) for node in reads],
+        states=list(map(lanes.of, loop.states)),
+        next_states=next_states,
         emitted=list(map(lanes.of, loop.emitted)),
         sums=list(map(lanes.total, loop.totals)),
         saved=list(map(lanes.of, loop.saved)),

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from unpadded.backends.cpu.plan.fusion import Task, fuse
 from unpadded.backends.cpu.plan.in_place import in_place, updated_state
+from unpadded.backends.cpu.plan.lanes import STRETCH_ROWS
 from unpadded.backends.cpu.plan.memory import CACHE_LINE, Memory, Place, pitch_of, round_up
 from unpadded.backends.cpu.plan.normalize import normalize
 from unpadded.backends.cpu.plan.replay import with_replays
@@ -57,13 +58,17 @@ class KernelPlan:
 
     A loop that `is_packed` has been through `with_panels`, and its last inputs are the values of
     `folded`. The tokens of one that `is_single_step` are rows that need not wait for each other.
+    With several `lanes` the loop has been `widened`, and a tile is one stretch of one group.
     """
 
-    def __init__(self, loop: Loop, is_packed: bool = False, is_single_step: bool = False) -> None:
-        self.is_packed, self.is_single_step = is_packed, is_single_step
+    def __init__(
+        self, loop: Loop, is_packed: bool = False, is_single_step: bool = False, lanes: int = 1
+    ) -> None:
+        self.is_packed, self.is_single_step, self.lanes = is_packed, is_single_step, lanes
         own, (loop, self.replayed) = len(loop.states), with_replays(loop)
         # What is saved lies in the order of the schedule, so both passes must have the same one.
-        self.is_by_segment = bool(self.replayed or (not loop.saved and large_states(loop)))
+        is_large = self.replayed or (not loop.saved and large_states(loop))
+        self.is_by_segment = lanes == 1 and bool(is_large)
         loop = normalize(loop if self.replayed else in_place(loop))
         loop, self.folded = fold_weights(loop) if is_packed else (loop, [])
         loop, self.phases, self.statements, self.slices = self._staged(loop, len(loop.states) - own)
@@ -73,7 +78,7 @@ class KernelPlan:
         self.loop = loop = replace(
             loop, states=loop.states[:own], next_states=loop.next_states[:own]
         )
-        self.memory = memory = Memory(loop, self.tasks, self.replayed, self.slices)
+        self.memory = memory = Memory(loop, self.tasks, self.replayed, self.slices, lanes)
         products = [s.node for s in self.statements if s.is_product and not s.node.is_total]
         self.weights = {} if is_packed else _rows_of_weights(products)
         for weight in self.weights:
@@ -95,6 +100,8 @@ class KernelPlan:
         most_bytes = _MOST_TILE_BYTES if products else _CACHED_TILE_BYTES
         most_bytes *= min(self.slices, 4)  # each reads only its own share
         self.tile_rows = max(1, min(_TILE_ROWS, most_bytes // max(row_bytes, 1)))
+        if lanes > 1:
+            self.tile_rows = STRETCH_ROWS
 
     def _staged(self, loop: Loop, replayed: int) -> _Staged:
         if not self.is_by_segment:
@@ -115,7 +122,7 @@ class KernelPlan:
 
     @property
     def step_rows(self) -> int:
-        return 1 if self.is_by_segment else STEP_ROWS
+        return 1 if self.is_by_segment or self.lanes > 1 else STEP_ROWS
 
     def cost(self, axis: int = 0) -> int:
         """The rough time of one token, or of each position of a ragged axis, in multiply-adds."""

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from unpadded.backends.cpu.plan.fusion import Task
 from unpadded.backends.cpu.plan.in_place import is_update, updated_state
+from unpadded.backends.cpu.plan.lanes import LENGTHS, TIME
 from unpadded.backends.cpu.plan.replay import Replayed
 from unpadded.backends.cpu.plan.statements import KernelPhase, Result, Statement
 from unpadded.compiler.ir import Node, Rate
@@ -62,16 +63,20 @@ class Memory:
         tasks: Mapping[KernelPhase, Sequence[Task]],
         replayed: Sequence[Replayed],
         slices: int,
+        lanes: int,
     ) -> None:
         self.places: dict[Node | Result, Place] = {}
         # Those whose addresses the caller passes. What it has to derive from the inputs comes last.
         self.tensors: list[Node | Result] = [*loop.inputs]
         self.tensors += [Result("state", at) for at in range(len(loop.states))]
+        # With lanes, the arrays that the kernel works on in a transposed copy, and their values.
+        self.transposed: dict[Node | Result, Node] = {}
+        self._has_lanes = lanes > 1
         self.row_bytes: dict[tuple[Region, Index], int] = defaultdict(int)
 
         for at, state in enumerate(loop.states):
             # Whole cache lines, or two threads would fight over one at every step.
-            if state.nbytes % CACHE_LINE:
+            if state.nbytes % CACHE_LINE and lanes == 1:
                 place = self.allocate("states", "sequence", round_up(state.nbytes, CACHE_LINE))
                 self.places[Result("state", at)] = place
             else:
@@ -107,7 +112,9 @@ class Memory:
         for array, seen in sites.items():
             if array in self.places or not isinstance(array, Node) or array.kind == "constant":
                 continue
-            if array.kind == "input" or not array.varies:
+            if array in (TIME, LENGTHS):
+                self.places[array] = self.allocate("scratch", "none", array.nbytes)
+            elif array.kind == "input" or not array.varies:
                 self._pass_in(array, _INDEX_OF_RATE[array.rate], array)
             elif array.ragged_axis and len({site[:3] for site in seen}) > 1:
                 place = self.allocate("positions", _lifetime(seen), pitch_of(array.nbytes))
@@ -134,9 +141,11 @@ class Memory:
         return self.tensors.index(array)
 
     def _pass_in(self, array: Node | Result, index: Index, node: Node) -> None:
-        self.places[array] = Place(
-            "tensor", self.position_of(array), index, node.nbytes, node.ragged_axis
-        )
+        place = Place("tensor", self.position_of(array), index, node.nbytes, node.ragged_axis)
+        if self._has_lanes and index != "none":
+            self.transposed[array] = node
+            place = self.allocate("scratch", "tile" if index == "token" else "none", node.nbytes)
+        self.places[array] = place
 
 
 _INDEX_OF_RATE: dict[Rate, Index] = {
@@ -144,6 +153,7 @@ _INDEX_OF_RATE: dict[Rate, Index] = {
     Rate.WEIGHT: "none",
     Rate.SEQUENCE: "sequence",
     Rate.TOKEN: "token",
+    Rate.STEP: "sequence",
 }
 
 

@@ -11,7 +11,11 @@ from unpadded.backends.cpu.runtime.dots import emit_dots
 from unpadded.backends.cpu.runtime.gemm import emit_gemm
 from unpadded.backends.cpu.runtime.interleave import emit_interleave
 from unpadded.backends.cpu.runtime.pack import emit_pack
-from unpadded.backends.cpu.runtime.schedule import emit_schedule, emit_schedule_rows
+from unpadded.backends.cpu.runtime.schedule import (
+    emit_schedule,
+    emit_schedule_groups,
+    emit_schedule_rows,
+)
 from unpadded.backends.cpu.target import host
 
 
@@ -33,11 +37,11 @@ def interleaver(itemsize: int) -> Library:
     """Its two functions go into groups, and out of them."""
     module = Module(host())
     exports = [emit_interleave(module, itemsize, is_inwards) for is_inwards in (True, False)]
-    return Library(str(module), exports, torch_symbols())
+    return Library(str(module), exports, {})
 
 
 @functools.cache
 def scheduler() -> Library:
     module = Module(host())
-    exports = [emit_schedule(module), emit_schedule_rows(module)]
+    exports = [emit(module) for emit in (emit_schedule, emit_schedule_rows, emit_schedule_groups)]
     return Library(str(module), exports, {})

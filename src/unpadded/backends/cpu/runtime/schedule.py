@@ -9,9 +9,11 @@ steps in a row can count as a single one, which is then called a *segment*.
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from unpadded.backends.cpu.codegen import INT, POINTER, Function, Module, Value
+from unpadded.backends.cpu.plan.lanes import LANES
 
 Size = TypeVar("Size", int, Value)
 
@@ -24,6 +26,10 @@ class Tables(NamedTuple):
     tokens: Value  # for each slot
     sequences: Value  # for each slot
     workspace: Value  # two entries for each sequence
+
+    def order(self, sequences: Value) -> Value:
+        """Where they are sorted, longest first."""
+        return self.workspace + sequences * 8
 
     @staticmethod
     def at(buffer: Value, parts: Value, tokens: Value) -> Tables:
@@ -42,11 +48,7 @@ def emit_schedule(module: Module) -> str:
     buffer, offsets, count, tokens, parts, group_size, segment_size, reverse = f.args
     tables = Tables.at(buffer, parts, tokens)
     waiting, slot, step = f.variable(count), f.variable(0), f.variable(0)
-
-    def length(sequence: Value) -> Value:
-        return offsets[sequence + 1] - offsets[sequence]
-
-    order = tables.workspace + count * 8
+    order, length = tables.order(count), partial(_length, offsets)
     _longest_first(f, order, tables.workspace, count, length)
     with f.loop(parts) as part:
         tables.first_steps[part] = step.value
@@ -114,6 +116,38 @@ def emit_schedule_rows(module: Module) -> str:
     with f.when(owners.ne(0)):
         f.copy(tables.sequences, owners.convert("inttoptr", POINTER), rows * 8)
     return f.name
+
+
+def emit_schedule_groups(module: Module) -> str:
+    """`schedule_groups(buffer, offsets, sequences, slots, parts)`, with room for so many `slots`.
+
+    A step is a whole group of `LANES` sequences, with a slot for each token of the longest.
+    `Tables.order` has the sequences, group by group.
+    """
+    f = module.function("schedule_groups", POINTER, POINTER, INT, INT, INT)
+    buffer, offsets, count, slots, parts = f.args
+    tables, length = Tables.at(buffer, parts, slots), partial(_length, offsets)
+    first_slots, order, groups = tables.first_slots, tables.order(count), f.variable(0)
+    _longest_first(f, order, tables.workspace, count, length)
+    first_slots[0] = 0
+    with f.loop(count, step=LANES) as first, f.when(length(order[first]) > 0):
+        first_slots[groups.value + 1] = first_slots[groups.value] + length(order[first])
+        groups.value += 1
+    group = f.variable(0)
+    with f.loop(parts) as part:
+        tables.first_steps[part] = group.value
+        twice_the_goal = first_slots[groups.value] * 2 * (part + 1) / parts
+        top = f.mark()
+        with f.when(group.value < groups.value):
+            twice_the_middle = first_slots[group.value] + first_slots[group.value + 1]
+            with f.when(twice_the_middle <= twice_the_goal, then_jump_to=top):
+                group.value += 1
+    tables.first_steps[parts] = groups.value
+    return f.name
+
+
+def _length(offsets: Value, sequence: Value) -> Value:
+    return offsets[sequence + 1] - offsets[sequence]
 
 
 def _longest_first(

@@ -1,0 +1,97 @@
+"""Emitting the time loop of a widened loop, which has a sequence in each lane.
+
+The caller's tensors stay as they are. A stretch of them is transposed into the cache, stepped
+through, and transposed back. What belongs to whole sequences stays there for the whole group.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from unpadded.backends.cpu.codegen import INT32, Value
+from unpadded.backends.cpu.kernel.driver import Kernel
+from unpadded.backends.cpu.kernel.frame import Frame, Header, Progress, Span
+from unpadded.backends.cpu.plan.lanes import LANES, LENGTHS, TIME
+from unpadded.backends.cpu.plan.statements import KernelPhase, Result
+from unpadded.backends.cpu.runtime.interleave import interleave_name
+from unpadded.compiler.ir import Node
+
+
+class _Rows(NamedTuple):
+    """Two arrays: each lane's first row in a tensor, and how many it has."""
+
+    starts: Value
+    counts: Value
+
+
+class LanedKernel(Kernel):
+    def _schedule(self, frame: Frame) -> None:
+        sizes = (frame.sequences, frame.tokens, frame.parts)
+        frame.f.call("schedule_groups", frame.tables.first_steps, frame.offsets(), *sizes)
+
+    def _copy_states(self, frame: Frame, is_first: bool) -> None:
+        """An empty sequence may be in no group, and has to keep its state all the same."""
+        for at, state in enumerate(self.plan.loop.states if is_first else ()):
+            nbytes = frame.sequences * (state.nbytes // LANES)
+            frame.f.copy(frame.tensor(Result("state", at)), frame.tensor(state), nbytes)
+
+    def _emit_tile(self, frame: Frame, part: Value, edge: Value, goal: Value) -> Value:
+        f, progress, is_backward = frame.f, frame.scratch(part), self.plan.loop.is_backward
+        group, slots, done = (
+            edge - is_backward,
+            frame.tables.first_slots,
+            progress[Progress.STRETCH],
+        )
+        longest = slots[group + 1] - slots[group]
+        last = (longest - 1) / self.plan.tile_rows
+        is_descending = frame.address[Header.REVERSE].ne(is_backward)
+        start = is_descending.select(last - done, done) * self.plan.tile_rows
+        sequences, tokens = self._rows(frame, part, group, start)
+
+        with f.when(done.eq(0)):
+            self._transpose(frame, part, sequences, "none", is_inwards=True)
+        self._transpose(frame, part, tokens, "tile", is_inwards=True)
+        count, tile = tokens.counts[0], slots[group] + start
+        with f.loop(count) as at:
+            time = is_descending.select(count - 1 - at, at)
+            if place := self.plan.memory.places.get(TIME):
+                frame.buffer(place, part).store(time.convert("trunc", INT32))
+            span = Span(part, tile + time, tile + time + 1, tile, group, f.constant(0), part)
+            for function in self.phases[KernelPhase.LOOP]:
+                f.call(function.name, frame.address, *span)
+        self._transpose(frame, part, tokens, "tile", is_inwards=False)
+        with f.when(done.eq(last)):
+            self._transpose(frame, part, sequences, "none", is_inwards=False)
+
+        self._add_tile_totals(frame, part)
+        progress[Progress.STRETCH] = done.eq(last).select(0, done + 1)
+        return done.eq(last).select(edge + (-1 if is_backward else 1), edge)
+
+    def _rows(self, frame: Frame, part: Value, group: Value, start: Value) -> tuple[_Rows, _Rows]:
+        """Those of a group's sequences, and those of their tokens in the stretch from `start`."""
+        f, offsets, order = frame.f, frame.offsets(), frame.tables.order(frame.sequences)
+        sequences, tokens = (_Rows(f.stack(8 * LANES), f.stack(8 * LANES)) for _ in range(2))
+        with f.loop(LANES) as lane:
+            rank = group * LANES + lane
+            is_real, sequence = rank < frame.sequences, order[rank.at_most(frame.sequences - 1)]
+            first = offsets[sequence] + start
+            left = is_real.select(offsets[sequence + 1] - first, 0)
+            count = left.at_least(0).at_most(self.plan.tile_rows)
+            sequences.starts[lane], sequences.counts[lane] = sequence, is_real.select(1, 0)
+            tokens.starts[lane], tokens.counts[lane] = first, count
+            if place := self.plan.memory.places.get(LENGTHS):
+                (frame.buffer(place, part) + lane * 4).store(count.convert("trunc", INT32))
+        return sequences, tokens
+
+    def _transpose(
+        self, frame: Frame, part: Value, rows: _Rows, keyed_by: str, is_inwards: bool
+    ) -> None:
+        """Inputs go in, and results come out. A state does both, and a total starts from zero."""
+        for array, node in self.plan.memory.transposed.items():
+            place = self.plan.memory.places[array]
+            is_input = isinstance(array, Node) and not array.is_total
+            is_emitted = isinstance(array, Result) and array.kind == "emitted"
+            if place.keyed_by == keyed_by and not (is_emitted if is_inwards else is_input):
+                ends = frame.tensor(array), frame.buffer(place, part)
+                name = interleave_name(node.dtype.itemsize, is_inwards)
+                frame.f.call(name, *ends, node.size // LANES, *rows)
