@@ -12,6 +12,7 @@ from unpadded.backends.cpu.codegen import INT32, Value
 from unpadded.backends.cpu.kernel.driver import Kernel
 from unpadded.backends.cpu.kernel.frame import Frame, Header, Progress, Span
 from unpadded.backends.cpu.plan.lanes import LANES, LENGTHS, TIME
+from unpadded.backends.cpu.plan.memory import CACHE_LINE
 from unpadded.backends.cpu.plan.statements import KernelPhase, Result
 from unpadded.backends.cpu.runtime.interleave import interleave_name
 from unpadded.compiler.ir import Node
@@ -56,6 +57,7 @@ class LanedKernel(Kernel):
             time = is_descending.select(count - 1 - at, at)
             if place := self.plan.memory.places.get(TIME):
                 frame.buffer(place, part).store(time.convert("trunc", INT32))
+            self._prefetch_emitted(frame, tokens.starts[at & (LANES - 1)] + (at & -LANES))
             span = Span(part, tile + time, tile + time + 1, tile, group, f.constant(0), part)
             for function in self.phases[KernelPhase.LOOP]:
                 f.call(function.name, frame.address, *span)
@@ -66,6 +68,13 @@ class LanedKernel(Kernel):
         self._add_tile_totals(frame, part)
         progress[Progress.STRETCH] = done.eq(last).select(0, done + 1)
         return done.eq(last).select(edge + (-1 if is_backward else 1), edge)
+
+    def _prefetch_emitted(self, frame: Frame, token: Value) -> None:
+        """Steps wait for arithmetic, so each can fetch one lane's share of where results will go."""
+        for at, node in enumerate(self.plan.loop.emitted):
+            first = frame.tensor(Result("emitted", at)) + token * (node.nbytes // LANES)
+            with frame.f.loop(node.nbytes, step=CACHE_LINE) as offset:
+                (first + offset).prefetch(for_writing=True)
 
     def _rows(self, frame: Frame, part: Value, group: Value, start: Value) -> tuple[_Rows, _Rows]:
         """Those of a group's sequences, and those of their tokens in the stretch from `start`."""

@@ -39,7 +39,8 @@ def emit_interleave(module: Module, itemsize: int, is_inwards: bool) -> str:
     if is_inwards:
         with f.loop(most, start=most & -LANES) as at:
             (lines + at * line).store((longest + at * itemsize).load(element).splat(LANES))
-    with f.loop(LANES) as lane:
+    is_done = lengths[LANES - 1].eq(lengths[0]) & (most & (LANES - 1)).eq(0)
+    with f.when(~is_done), f.loop(LANES) as lane:
         start, n = run(lane)
         with f.loop(n, start=n & -LANES) as at:
             ends = start + at * itemsize, lines + at * line + lane * itemsize
