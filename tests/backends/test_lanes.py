@@ -9,6 +9,8 @@ import torch
 import unpadded as up
 from reference import assert_matches_reference, ragged, randn
 from unpadded.backends.cpu import lanes, native
+from unpadded.backends.cpu.kernel import phases
+from unpadded.backends.cpu.plan import fusion
 from unpadded.backends.cpu.plan.lanes import STRETCH_ROWS
 from unpadded.backends.cpu.threads import Splitter
 
@@ -82,6 +84,19 @@ def test_long_sequences_go_a_stretch_at_a_time_and_pause_between(reverse, calls,
     options = {"static": static, "reverse": reverse, "weights": GAIN, "reference": eagerly}
     with patch.object(Splitter, "__call__", return_value=(3, 1)):
         assert_matches_reference(step, xs, init, backend="native", **options)
+    assert len(calls) == 2
+
+
+def test_a_step_too_long_for_one_function_matches(calls, monkeypatch):
+    def step(x, level):
+        for _ in range(3):
+            level = (level + GAIN * x).sin()
+        return level, level
+
+    monkeypatch.setattr(fusion, "MOST_STATEMENTS", 5)
+    monkeypatch.setattr(phases, "MOST_STATEMENTS", 5)
+    xs, init = ragged(lengths=LENGTHS), randn(len(LENGTHS))
+    assert_matches_reference(step, xs, init, backend="native", weights=GAIN, reference=eagerly)
     assert len(calls) == 2
 
 

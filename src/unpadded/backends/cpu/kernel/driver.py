@@ -24,12 +24,15 @@ class Kernel:
     def __init__(self, plan: KernelPlan, target: Target, name: str) -> None:
         self.plan, self.module = plan, Module(target)
         self.workspace = Workspace(plan, target)
-        self.phases = {p: emit_phase(self.module, plan, self.workspace, p) for p in KernelPhase}
+        self.phases = {phase: self._emit_phase(phase) for phase in KernelPhase}
         if plan.is_by_segment:
             self.segments = emit_segments(self.module, plan, self.workspace, self.phases)
         dtypes = dict.fromkeys(node.dtype for node in plan.own_totals)
         self.adders = {dtype: _emit_adder(self.module, dtype).name for dtype in dtypes}
         self._emit_run(name, self._emit_parts(), self._emit_join())
+
+    def _emit_phase(self, phase: KernelPhase) -> list[Function]:
+        return emit_phase(self.module, self.plan, self.workspace, phase)
 
     def _frame(self, f: Function) -> Frame:
         return Frame(f, f.args[-1], self.plan, self.workspace)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -122,6 +124,7 @@ class Frame:
         self.longest_axis, self._threads = address[Header.LONGEST_AXIS], self.parts
         if plan.slices > 1:
             self._threads = self.parts.at_least(address[Header.TEAM_SIZE])
+        self._on_stack: dict[Place, Value] = {}
         count = len(plan.memory.tensors) + len(plan.loop.ragged_axes)
         self._arrays = [self._pointer(len(Header) + at) for at in range(count)]
         self._saved, self._packed = self._pointer(Header.SAVED), self._pointer(Header.WORKSPACE)
@@ -155,7 +158,21 @@ class Frame:
         row = segment * memory.row_bytes["checkpoints", "none"]
         return self._saved + (first + row + memory.checkpoints[state].start)
 
+    @contextmanager
+    def on_stack(self, places: Iterable[Place], part: Value) -> Iterator[None]:
+        """Meanwhile these buffers of one row are local to the function, and so can be registers."""
+        copies = {place: self.f.stack(place.pitch) for place in places}
+        for place, copy in copies.items():
+            self.f.copy(copy, self.buffer(place, part), place.pitch)
+        self._on_stack = copies
+        yield
+        self._on_stack = {}
+        for place, copy in copies.items():
+            self.f.copy(self.buffer(place, part), copy, place.pitch)
+
     def buffer(self, place: Place, part: Value | None = None) -> Value:
+        if place in self._on_stack:
+            return self._on_stack[place]
         if place.region == "tensor":
             return self._arrays[place.start]
         if place.region == "saved":

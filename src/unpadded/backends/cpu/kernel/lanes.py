@@ -8,14 +8,17 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from unpadded.backends.cpu.codegen import INT32, Value
+from unpadded.backends.cpu.codegen import INT32, Function, Value
 from unpadded.backends.cpu.kernel.driver import Kernel
 from unpadded.backends.cpu.kernel.frame import Frame, Header, Progress, Span
+from unpadded.backends.cpu.kernel.phases import emit_tasks
 from unpadded.backends.cpu.plan.lanes import LANES, LENGTHS, TIME
-from unpadded.backends.cpu.plan.memory import CACHE_LINE
+from unpadded.backends.cpu.plan.memory import CACHE_LINE, Index, Place
 from unpadded.backends.cpu.plan.statements import KernelPhase, Result
 from unpadded.backends.cpu.runtime.interleave import interleave_name
 from unpadded.compiler.ir import Node
+
+_SMALL_BYTES, _MOST_SMALL_BUFFERS = 128, 16  # about what the registers can hold
 
 
 class _Rows(NamedTuple):
@@ -26,6 +29,14 @@ class _Rows(NamedTuple):
 
 
 class LanedKernel(Kernel):
+    @property
+    def _is_inline(self) -> bool:
+        """A step that fits one function is part of the time loop, with its state in registers."""
+        return len(self.plan.tasks[KernelPhase.LOOP]) == 1
+
+    def _emit_phase(self, phase: KernelPhase) -> list[Function]:
+        return [] if self._is_inline else super()._emit_phase(phase)
+
     def _schedule(self, frame: Frame) -> None:
         sizes = (frame.sequences, frame.tokens, frame.parts)
         frame.f.call("schedule_groups", frame.tables.first_steps, frame.offsets(), *sizes)
@@ -38,11 +49,8 @@ class LanedKernel(Kernel):
 
     def _emit_tile(self, frame: Frame, part: Value, edge: Value, goal: Value) -> Value:
         f, progress, is_backward = frame.f, frame.scratch(part), self.plan.loop.is_backward
-        group, slots, done = (
-            edge - is_backward,
-            frame.tables.first_slots,
-            progress[Progress.STRETCH],
-        )
+        group, slots = edge - is_backward, frame.tables.first_slots
+        done = progress[Progress.STRETCH]
         longest = slots[group + 1] - slots[group]
         last = (longest - 1) / self.plan.tile_rows
         is_descending = frame.address[Header.REVERSE].ne(is_backward)
@@ -53,14 +61,10 @@ class LanedKernel(Kernel):
             self._transpose(frame, part, sequences, "none", is_inwards=True)
         self._transpose(frame, part, tokens, "tile", is_inwards=True)
         count, tile = tokens.counts[0], slots[group] + start
-        with f.loop(count) as at:
-            time = is_descending.select(count - 1 - at, at)
-            if place := self.plan.memory.places.get(TIME):
-                frame.buffer(place, part).store(time.convert("trunc", INT32))
+        with frame.on_stack(self._small_buffers(), part), f.loop(count) as at:
             self._prefetch_emitted(frame, tokens.starts[at & (LANES - 1)] + (at & -LANES))
-            span = Span(part, tile + time, tile + time + 1, tile, group, f.constant(0), part)
-            for function in self.phases[KernelPhase.LOOP]:
-                f.call(function.name, frame.address, *span)
+            slot = tile + is_descending.select(count - 1 - at, at)
+            self._step(frame, Span(part, slot, slot + 1, tile, group, f.constant(0), part))
         self._transpose(frame, part, tokens, "tile", is_inwards=False)
         with f.when(done.eq(last)):
             self._transpose(frame, part, sequences, "none", is_inwards=False)
@@ -69,8 +73,23 @@ class LanedKernel(Kernel):
         progress[Progress.STRETCH] = done.eq(last).select(0, done + 1)
         return done.eq(last).select(edge + (-1 if is_backward else 1), edge)
 
+    def _small_buffers(self) -> list[Place]:
+        if not self._is_inline:
+            return []
+        places = dict.fromkeys(self.plan.memory.places.values())
+        rows = (p for p in places if (p.region, p.keyed_by) == ("scratch", "none"))
+        return [place for place in rows if place.pitch <= _SMALL_BYTES][:_MOST_SMALL_BUFFERS]
+
+    def _step(self, frame: Frame, span: Span) -> None:
+        if place := self.plan.memory.places.get(TIME):
+            frame.buffer(place, span.part).store((span.start - span.tile).convert("trunc", INT32))
+        if self._is_inline:
+            emit_tasks(frame, span, self.plan.tasks[KernelPhase.LOOP])
+        for function in self.phases[KernelPhase.LOOP]:
+            frame.f.call(function.name, frame.address, *span)
+
     def _prefetch_emitted(self, frame: Frame, token: Value) -> None:
-        """Steps wait for arithmetic, so each can fetch one lane's share of where results will go."""
+        """Steps wait for arithmetic, so each fetches one lane's share of where results go."""
         for at, node in enumerate(self.plan.loop.emitted):
             first = frame.tensor(Result("emitted", at)) + token * (node.nbytes // LANES)
             with frame.f.loop(node.nbytes, step=CACHE_LINE) as offset:
@@ -93,7 +112,7 @@ class LanedKernel(Kernel):
         return sequences, tokens
 
     def _transpose(
-        self, frame: Frame, part: Value, rows: _Rows, keyed_by: str, is_inwards: bool
+        self, frame: Frame, part: Value, rows: _Rows, keyed_by: Index, is_inwards: bool
     ) -> None:
         """Inputs go in, and results come out. A state does both, and a total starts from zero."""
         for array, node in self.plan.memory.transposed.items():

@@ -42,11 +42,12 @@ def emit_phase(
     for number, tasks in enumerate(groups):
         functions.append(module.function(f"{phase.name.lower()}{number or ''}", *parameters))
         f, slices = functions[-1], plan.slices if phase.is_stepped else 1
-        _emit_tasks(_Phase(Frame(f, f.args[0], plan, workspace), Span(*f.args[1:]), slices), tasks)
+        emit_tasks(Frame(f, f.args[0], plan, workspace), Span(*f.args[1:]), tasks, slices)
     return functions
 
 
-def _emit_tasks(emitter: _Phase, tasks: Sequence[Task]) -> None:
+def emit_tasks(frame: Frame, span: Span, tasks: Sequence[Task], slices: int = 1) -> None:
+    emitter = _Phase(frame, span, slices)
     for run in _independent_runs(tasks):
         if not isinstance(first := run[0], Statement):
             emitter.passes(first)
