@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from unpadded.backends.cpu.codegen import INT32, Function, Value
+from unpadded.backends.cpu.codegen import INT, INT32, Function, Value
 from unpadded.backends.cpu.kernel.driver import Kernel
 from unpadded.backends.cpu.kernel.frame import Frame, Header, Progress, Span
 from unpadded.backends.cpu.kernel.phases import emit_tasks
@@ -26,6 +26,31 @@ class _Rows(NamedTuple):
 
     starts: Value
     counts: Value
+
+
+class _Stretch:
+    """The one that follows so many that are `done`, in the group past the boundary `edge`."""
+
+    def __init__(self, frame: Frame, edge: Value, done: Value) -> None:
+        f, slots, is_backward = frame.f, frame.tables.first_slots, frame.plan.loop.is_backward
+        group, steps = edge - is_backward, frame.plan.tile_rows
+        last = (slots[group + 1] - slots[group] - 1) / steps
+        self.is_first, self.is_last = done.eq(0), done.eq(last)
+        self.is_descending = frame.address[Header.REVERSE].ne(is_backward)
+        start = self.is_descending.select(last - done, done) * steps
+        self.first_slot = slots[group] + start
+
+        offsets, order = frame.offsets(), frame.tables.order(frame.sequences)
+        self.sequences = _Rows(f.stack(8 * LANES), f.stack(8 * LANES))
+        self.tokens = _Rows(f.stack(8 * LANES), f.stack(8 * LANES))
+        with f.loop(LANES) as lane:
+            rank = group * LANES + lane
+            is_real, sequence = rank < frame.sequences, order[rank.at_most(frame.sequences - 1)]
+            first = offsets[sequence] + start
+            self.sequences.starts[lane], self.tokens.starts[lane] = sequence, first
+            self.sequences.counts[lane] = is_real.select(1, 0)
+            left = is_real.select(offsets[sequence + 1] - first, 0)
+            self.tokens.counts[lane] = left.at_least(0).at_most(steps)
 
 
 class LanedKernel(Kernel):
@@ -48,30 +73,25 @@ class LanedKernel(Kernel):
             frame.f.copy(frame.tensor(Result("state", at)), frame.tensor(state), nbytes)
 
     def _emit_tile(self, frame: Frame, part: Value, edge: Value, goal: Value) -> Value:
-        f, progress, is_backward = frame.f, frame.scratch(part), self.plan.loop.is_backward
-        group, slots = edge - is_backward, frame.tables.first_slots
-        done = progress[Progress.STRETCH]
-        longest = slots[group + 1] - slots[group]
-        last = (longest - 1) / self.plan.tile_rows
-        is_descending = frame.address[Header.REVERSE].ne(is_backward)
-        start = is_descending.select(last - done, done) * self.plan.tile_rows
-        sequences, tokens = self._rows(frame, part, group, start)
-
-        with f.when(done.eq(0)):
-            self._transpose(frame, part, sequences, "none", is_inwards=True)
-        self._transpose(frame, part, tokens, "tile", is_inwards=True)
-        count, tile = tokens.counts[0], slots[group] + start
+        f, progress = frame.f, frame.scratch(part)
+        stretch = _Stretch(frame, edge, progress[Progress.STRETCH])
+        with f.when(stretch.is_first):
+            self._transpose(frame, part, stretch.sequences, "none", is_inwards=True)
+        self._transpose(frame, part, stretch.tokens, "tile", is_inwards=True)
+        if place := self.plan.memory.places.get(LENGTHS):
+            counts = stretch.tokens.counts.load(INT.times(LANES))
+            frame.buffer(place, part).store(counts.convert("trunc", INT32.times(LANES)))
+        count, first = stretch.tokens.counts[0], stretch.first_slot
         with frame.on_stack(self._small_buffers(), part), f.loop(count) as at:
-            self._prefetch_emitted(frame, tokens.starts[at & (LANES - 1)] + (at & -LANES))
-            slot = tile + is_descending.select(count - 1 - at, at)
-            self._step(frame, Span(part, slot, slot + 1, tile, group, f.constant(0), part))
-        self._transpose(frame, part, tokens, "tile", is_inwards=False)
-        with f.when(done.eq(last)):
-            self._transpose(frame, part, sequences, "none", is_inwards=False)
-
+            self._prefetch_emitted(frame, stretch.tokens.starts[at & (LANES - 1)] + (at & -LANES))
+            slot = first + stretch.is_descending.select(count - 1 - at, at)
+            self._step(frame, Span(part, slot, slot + 1, first, edge, f.constant(0), part))
+        self._transpose(frame, part, stretch.tokens, "tile", is_inwards=False)
+        with f.when(stretch.is_last):
+            self._transpose(frame, part, stretch.sequences, "none", is_inwards=False)
         self._add_tile_totals(frame, part)
-        progress[Progress.STRETCH] = done.eq(last).select(0, done + 1)
-        return done.eq(last).select(edge + (-1 if is_backward else 1), edge)
+        progress[Progress.STRETCH] = stretch.is_last.select(0, progress[Progress.STRETCH] + 1)
+        return stretch.is_last.select(edge + (-1 if self.plan.loop.is_backward else 1), edge)
 
     def _small_buffers(self) -> list[Place]:
         if not self._is_inline:
@@ -89,27 +109,11 @@ class LanedKernel(Kernel):
             frame.f.call(function.name, frame.address, *span)
 
     def _prefetch_emitted(self, frame: Frame, token: Value) -> None:
-        """Steps wait for arithmetic, so each fetches one lane's share of where results go."""
+        """Steps leave the memory idle, so each fetches one lane's share of where results go."""
         for at, node in enumerate(self.plan.loop.emitted):
             first = frame.tensor(Result("emitted", at)) + token * (node.nbytes // LANES)
             with frame.f.loop(node.nbytes, step=CACHE_LINE) as offset:
                 (first + offset).prefetch(for_writing=True)
-
-    def _rows(self, frame: Frame, part: Value, group: Value, start: Value) -> tuple[_Rows, _Rows]:
-        """Those of a group's sequences, and those of their tokens in the stretch from `start`."""
-        f, offsets, order = frame.f, frame.offsets(), frame.tables.order(frame.sequences)
-        sequences, tokens = (_Rows(f.stack(8 * LANES), f.stack(8 * LANES)) for _ in range(2))
-        with f.loop(LANES) as lane:
-            rank = group * LANES + lane
-            is_real, sequence = rank < frame.sequences, order[rank.at_most(frame.sequences - 1)]
-            first = offsets[sequence] + start
-            left = is_real.select(offsets[sequence + 1] - first, 0)
-            count = left.at_least(0).at_most(self.plan.tile_rows)
-            sequences.starts[lane], sequences.counts[lane] = sequence, is_real.select(1, 0)
-            tokens.starts[lane], tokens.counts[lane] = first, count
-            if place := self.plan.memory.places.get(LENGTHS):
-                (frame.buffer(place, part) + lane * 4).store(count.convert("trunc", INT32))
-        return sequences, tokens
 
     def _transpose(
         self, frame: Frame, part: Value, rows: _Rows, keyed_by: Index, is_inwards: bool
