@@ -68,6 +68,13 @@ def test_a_narrow_product_is_that_of_its_rounded_operands(precision, rounded, k,
         assert error.max() < 1e-5
 
 
+@pytest.mark.parametrize("k", [4, 37, 2100])
+def test_int8_products_of_the_largest_numbers_do_not_saturate(k):
+    signs = torch.cat([torch.ones(1, k), -torch.ones(1, k), torch.randn(110, k).sign()])
+    frozen = up.compile(lambda x, _: (F.linear(x, signs), None), signs, None).freeze("int8")
+    torch.testing.assert_close(frozen(signs, None)[0], signs @ signs.T, rtol=1e-6, atol=0)
+
+
 @each_precision
 def test_frames_equal_a_scan_and_rows_ignore_their_neighbours(precision):
     _, frozen, xs, init = frozen_lstm(precision)
