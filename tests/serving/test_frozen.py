@@ -28,6 +28,15 @@ def assert_near(actual, expected, tolerance=1e-5):
         torch.testing.assert_close(actual[name], wanted, atol=bound, rtol=0)
 
 
+def assert_backends_agree_at_each_step(frozen, xs, state):
+    """Both start from one state: a last bit of difference in it could round to another integer."""
+    for time in range(max(LENGTHS)):
+        x = map_leaves(lambda leaf, time=time: leaf.to_padded()[:, time : time + 1], xs)
+        result = up.scan(frozen, x, state)
+        assert_near(result, up.scan(frozen, x, state, backend="torch"), 1e-4)
+        state = result[1]
+
+
 def frozen_lstm(precision="float32", lengths=LENGTHS):
     cell, xs, init = cell_and_inputs(LSTM, 13, 24, lengths)
     return cell, up.compile(cell, first_tokens(xs, init), init).freeze(precision), xs, init
@@ -41,7 +50,9 @@ def test_every_cell_freezes_saves_and_loads_in_every_precision(name, tmp_path):
         (frozen := compiled.freeze(precision)).save(tmp_path / "step")
         result = up.scan(up.load(tmp_path / "step"), xs, init)
         assert_near(result, up.scan(frozen, xs, init))
-        assert_near(result, up.scan(frozen, xs, init, backend="torch"), 1e-4)
+        if precision == "float32":
+            assert_near(result, up.scan(frozen, xs, init, backend="torch"), 1e-4)
+        assert_backends_agree_at_each_step(frozen, xs, init)
         if name == "lif_detach" and precision != "float32":  # any rounding may flip a spike
             assert (result[0].values != wanted[0].values).float().mean() < 0.01
         else:

@@ -30,7 +30,7 @@ class Header(IntEnum):
     FAULT_BOUND = 2
     TEAM = 3
     SEQUENCES = 4
-    TOKENS = 5
+    TOKENS = 5  # with lanes: how many slots there is room for
     LONGEST_AXIS = 6
     PARTS = 7
     TEAM_SIZE = 8  # how many threads share the columns of one part's products

@@ -26,10 +26,11 @@ class _Rows(NamedTuple):
 
     starts: Value
     counts: Value
+    keyed_by: Index  # that of the buffers which hold such rows
 
 
 class _Stretch:
-    """The one that follows so many that are `done`, in the group past the boundary `edge`."""
+    """A stretch of the group that begins at `edge`, of which so many stretches are `done`."""
 
     def __init__(self, frame: Frame, edge: Value, done: Value) -> None:
         f, slots, is_backward = frame.f, frame.tables.first_slots, frame.plan.loop.is_backward
@@ -41,8 +42,8 @@ class _Stretch:
         self.first_slot = slots[group] + start
 
         offsets, order = frame.offsets(), frame.tables.order(frame.sequences)
-        self.sequences = _Rows(f.stack(8 * LANES), f.stack(8 * LANES))
-        self.tokens = _Rows(f.stack(8 * LANES), f.stack(8 * LANES))
+        self.sequences = _Rows(f.stack(8 * LANES), f.stack(8 * LANES), "none")
+        self.tokens = _Rows(f.stack(8 * LANES), f.stack(8 * LANES), "tile")
         with f.loop(LANES) as lane:
             rank = group * LANES + lane
             is_real, sequence = rank < frame.sequences, order[rank.at_most(frame.sequences - 1)]
@@ -60,6 +61,8 @@ class LanedKernel(Kernel):
         return len(self.plan.tasks[KernelPhase.LOOP]) == 1
 
     def _emit_phase(self, phase: KernelPhase) -> list[Function]:
+        is_loop = phase is KernelPhase.LOOP
+        assert is_loop or not self.plan.tasks[phase], "Only products leave the loop."
         return [] if self._is_inline else super()._emit_phase(phase)
 
     def _schedule(self, frame: Frame) -> None:
@@ -76,19 +79,19 @@ class LanedKernel(Kernel):
         f, progress = frame.f, frame.scratch(part)
         stretch = _Stretch(frame, edge, progress[Progress.STRETCH])
         with f.when(stretch.is_first):
-            self._transpose(frame, part, stretch.sequences, "none", is_inwards=True)
-        self._transpose(frame, part, stretch.tokens, "tile", is_inwards=True)
+            self._transpose(frame, part, stretch.sequences, is_inwards=True)
+        self._transpose(frame, part, stretch.tokens, is_inwards=True)
         if place := self.plan.memory.places.get(LENGTHS):
             counts = stretch.tokens.counts.load(INT.times(LANES))
             frame.buffer(place, part).store(counts.convert("trunc", INT32.times(LANES)))
         count, first = stretch.tokens.counts[0], stretch.first_slot
         with frame.on_stack(self._small_buffers(), part), f.loop(count) as at:
-            self._prefetch_emitted(frame, stretch.tokens.starts[at & (LANES - 1)] + (at & -LANES))
+            self._prefetch_emitted(frame, stretch, at)
             slot = first + stretch.is_descending.select(count - 1 - at, at)
             self._step(frame, Span(part, slot, slot + 1, first, edge, f.constant(0), part))
-        self._transpose(frame, part, stretch.tokens, "tile", is_inwards=False)
+        self._transpose(frame, part, stretch.tokens, is_inwards=False)
         with f.when(stretch.is_last):
-            self._transpose(frame, part, stretch.sequences, "none", is_inwards=False)
+            self._transpose(frame, part, stretch.sequences, is_inwards=False)
         self._add_tile_totals(frame, part)
         progress[Progress.STRETCH] = stretch.is_last.select(0, progress[Progress.STRETCH] + 1)
         return stretch.is_last.select(edge + (-1 if self.plan.loop.is_backward else 1), edge)
@@ -108,22 +111,21 @@ class LanedKernel(Kernel):
         for function in self.phases[KernelPhase.LOOP]:
             frame.f.call(function.name, frame.address, *span)
 
-    def _prefetch_emitted(self, frame: Frame, token: Value) -> None:
-        """Steps leave the memory idle, so each fetches one lane's share of where results go."""
+    def _prefetch_emitted(self, frame: Frame, stretch: _Stretch, step: Value) -> None:
+        """Steps leave the memory idle, so each fetches where `LANES` results of one lane go."""
+        token = stretch.tokens.starts[step & (LANES - 1)] + (step & -LANES)
         for at, node in enumerate(self.plan.loop.emitted):
             first = frame.tensor(Result("emitted", at)) + token * (node.nbytes // LANES)
             with frame.f.loop(node.nbytes, step=CACHE_LINE) as offset:
                 (first + offset).prefetch(for_writing=True)
 
-    def _transpose(
-        self, frame: Frame, part: Value, rows: _Rows, keyed_by: Index, is_inwards: bool
-    ) -> None:
+    def _transpose(self, frame: Frame, part: Value, rows: _Rows, is_inwards: bool) -> None:
         """Inputs go in, and results come out. A state does both, and a total starts from zero."""
         for array, node in self.plan.memory.transposed.items():
             place = self.plan.memory.places[array]
-            is_input = isinstance(array, Node) and not array.is_total
-            is_emitted = isinstance(array, Result) and array.kind == "emitted"
-            if place.keyed_by == keyed_by and not (is_emitted if is_inwards else is_input):
+            goes_in = isinstance(array, Node) or array.kind == "state"
+            comes_out = isinstance(array, Result) or array.is_total
+            if place.keyed_by == rows.keyed_by and (goes_in if is_inwards else comes_out):
                 ends = frame.tensor(array), frame.buffer(place, part)
                 name = interleave_name(node.dtype.itemsize, is_inwards)
-                frame.f.call(name, *ends, node.size // LANES, *rows)
+                frame.f.call(name, *ends, node.size // LANES, rows.starts, rows.counts)

@@ -107,7 +107,7 @@ class _Nest:
                 dtype = (access.array if isinstance(access.array, Node) else node).dtype
                 self.starts[access] = row + offset * dtype.itemsize
                 self.strides[access] = strides[len(outer) :]
-        reads = (read for s in nest.statements for read in s.reads[s.op == "gather" :])
+        reads = (r for s in nest.statements for r in (s.reads[1:] if s.op == "gather" else s.reads))
         self.plain_reads = {
             read: read.array
             for read in reads
@@ -213,7 +213,8 @@ class _Nest:
         turned = self._load_transposed(index, lanes) if len(lines) == _JAMMED_LINES else {}
         terms: dict[Statement, list[Value]] = {}
         for at, line in enumerate(lines):
-            self.indices[self.jammed], self.scalars = line, scalars[at]
+            self.indices[self.jammed] = line
+            self.scalars = scalars[at]
             self.shared_loads |= {access: vectors[at] for access, vectors in turned.items()}
             values: dict[Node | Result, Value] = {}
             for statement in self.statements:

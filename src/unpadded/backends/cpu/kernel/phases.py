@@ -207,6 +207,7 @@ class _Phase:
             a, a_pitch, (a_group, a_m, a_k) = self._matrices(
                 statement.reads[0], (groups, m, k), row
             )
+            assert not node.is_widening or a_k == operand.itemsize, "A word's terms lie together."
             c, c_pitch, (c_group, c_m, _) = self._matrices(statement.write, (groups, m, n), row)
             axes = [_Axis(rows, a_pitch, c_pitch), _Axis(m, a_m, c_m)]
             looped, height = axes if m >= TILE_ROWS else axes[::-1]

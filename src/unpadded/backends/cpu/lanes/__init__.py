@@ -80,6 +80,7 @@ class _WideLoop(NativeLoop):
         return KernelPlan(loop, lanes=LANES)
 
     def _slots(self, batch: Batch) -> int:
+        """`LanedLoop` passes on no batch that needs more."""
         return batch.tokens // LEAST_BUSY_LANES
 
     def __call__(

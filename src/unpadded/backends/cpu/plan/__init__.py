@@ -68,7 +68,7 @@ class KernelPlan:
         own, (loop, self.replayed) = len(loop.states), with_replays(loop)
         # What is saved lies in the order of the schedule, so both passes must have the same one.
         is_large = self.replayed or (not loop.saved and large_states(loop))
-        self.is_by_segment = lanes == 1 and bool(is_large)
+        self.is_by_segment = bool(is_large) and lanes == 1  # widening makes any state look large
         loop = normalize(loop if self.replayed else in_place(loop))
         loop, self.folded = fold_weights(loop) if is_packed else (loop, [])
         loop, self.phases, self.statements, self.slices = self._staged(loop, len(loop.states) - own)

@@ -153,7 +153,7 @@ _INDEX_OF_RATE: dict[Rate, Index] = {
     Rate.WEIGHT: "none",
     Rate.SEQUENCE: "sequence",
     Rate.TOKEN: "token",
-    Rate.STEP: "sequence",
+    Rate.STEP: "sequence",  # a static of a widened loop
 }
 
 

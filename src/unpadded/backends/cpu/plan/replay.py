@@ -48,7 +48,7 @@ def with_replays(loop: Loop) -> tuple[Loop, list[Replayed]]:
 
 
 def _sums_in_passing(loop: Loop, nexts: Mapping[Node, Node]) -> list[Node]:
-    """Those that the replay can take from its registers, for one more op on each element."""
+    """The sums that the replay can take from its registers, for one more op on each element."""
     at_hand, most = set(ancestors([*nexts, *nexts.values()])), max(n.size for n in nexts) // DWARFS
 
     def is_cheap(node: Node) -> bool:

@@ -4,7 +4,8 @@ The columns of `b` come in panels, two vectors wide. A tile of `c`, up to six ro
 stays in registers while it is summed. Few rows get a wider tile, so that there are still enough
 independent sums to keep the multipliers busy.
 
-With narrow operands a term is a word of several numbers, as wide as one element of `c`.
+With narrow operands a term is a word of several numbers, as wide as one element of `c`. In int8,
+the terms of a row of `a` have to be contiguous.
 """
 
 from __future__ import annotations
@@ -29,9 +30,9 @@ from unpadded.backends.cpu.codegen import (
 from unpadded.backends.cpu.codegen.elementwise import fold
 from unpadded.backends.cpu.runtime.multiply_add import (
     MultiplyAdd,
-    goes_by_magnitudes,
     multiply_adds,
     sum_type,
+    uses_pmaddubsw,
 )
 from unpadded.backends.cpu.runtime.team import share
 from unpadded.backends.cpu.target import Target
@@ -89,7 +90,7 @@ def _tile_panels(target: Target, element: Type) -> dict[int, int]:
     """For each height of a tile, as many panels as fit beside the operands in the registers."""
     # One row uses each vector of the weights once, and so needs no register to hold it.
     widths = {1: 6}
-    if not goes_by_magnitudes(target, element):  # whose work on `a` a long row shares best
+    if not uses_pmaddubsw(target, element):  # which works on each word of `a` first
         fitting = target.vector_registers * 3 // 4 // PANEL_VECTORS
         for rows in range(2, TILE_ROWS + 1):
             widths[rows] = max(panels for panels in (1, 2, 4) if rows * panels <= fitting)
@@ -171,7 +172,7 @@ def _emit_tiles(module: Module, element: Type, rows: int, panels: int) -> Functi
     ]
     accumulates = (p.accumulate | term).ne(0)
     # LLVM regroups additions of integers across terms, and then runs out of registers.
-    unroll = 1 if goes_by_magnitudes(f.target, element) else _UNROLL
+    unroll = 1 if uses_pmaddubsw(f.target, element) else _UNROLL
 
     with f.loop(stop, start=start, step=rows) as row:
         # Frozen, or LLVM would derive each row's address from the last at every term.
@@ -224,7 +225,7 @@ def _emit_tiles(module: Module, element: Type, rows: int, panels: int) -> Functi
 def _origin(f: Function, element: Type, a_row: Value, terms: Value, vector: Type) -> Value:
     """What a row's sums start from, so that they would end at zero if `b` were zero."""
     zeros = f.constant(0, vector)
-    if not goes_by_magnitudes(f.target, element):
+    if not uses_pmaddubsw(f.target, element):
         return zeros
     (multiply_add,), excess = multiply_adds(f.target, element), f.variable(zeros)
     with f.loop(terms, step=vector.lanes) as term:

@@ -46,8 +46,8 @@ def multiply_adds(target: Target, operand: Type) -> Sequence[MultiplyAdd]:
     return [_pmaddubsw] if target.has(_X86_PAIRS[target.vector_bits][0]) else [_in_halfwords]
 
 
-def goes_by_magnitudes(target: Target, operand: Type) -> bool:
-    """If so, `multiply_adds` also adds each negative number on the left, once."""
+def uses_pmaddubsw(target: Target, operand: Type) -> bool:
+    """With that instruction, the sums also gain each negative number on the left, once."""
     return _pmaddubsw in multiply_adds(target, operand)
 
 
