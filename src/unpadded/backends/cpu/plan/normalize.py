@@ -10,6 +10,7 @@ from unpadded.compiler.ir.layout import common_shape
 from unpadded.compiler.stage import Loop
 
 _NARROWEST_PRODUCT = 4  # below this many columns, dot products beat a mostly empty panel
+_WIDE_PRODUCT = 128  # columns that repay copying the left operand, so that its terms lie together
 _NARROW_TOTAL = 16
 _SMALL_TABLE = 2**18  # elements; a larger table's copies in float64 would cost more than the loop
 
@@ -73,7 +74,8 @@ def normalize(loop: Loop) -> Loop:
             right = build.cast(right, left.dtype)
             return product(build.contract(left, right, groups, m, k + 1, n, node.dtype))
         if is_for_gemm(node):
-            return build.with_args(node, [operand(left, (groups, m, k), node.is_widening), right])
+            wants_rows = node.is_widening or n >= _WIDE_PRODUCT
+            return build.with_args(node, [operand(left, (groups, m, k), wants_rows), right])
         return elementwise(node)
 
     def elementwise(node: Node) -> Node:
