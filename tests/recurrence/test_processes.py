@@ -6,6 +6,7 @@ import random
 import signal
 import sys
 import threading
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -263,6 +264,7 @@ def test_compiling_erases_nothing_that_another_thread_writes(branches):
     shared, written = {"gain": 0.5, "log": []}, []
 
     def step(x, h):
+        time.sleep(0.02)  # or a refusal may come before the other thread has had the GIL
         return h, (-h if branches and h.sum() > 0 else h * shared["gain"] + x)
 
     with in_the_background(lambda: written.append(shared["log"].append("line"))):
