@@ -22,7 +22,7 @@ Scan = Callable[[Batch, Arguments[Any]], Results]
 
 def without_empty_sequences(scan: Scan, batch: Batch, leaves: Arguments[Any]) -> Results:
     """Work on a static input is hoisted, and must not meet a row that no step would have seen."""
-    lengths = np.diff(batch.offsets)
+    lengths = batch.lengths
     if lengths.all() or batch.tokens == 0:
         return scan(batch, leaves)
     kept, dropped = np.flatnonzero(lengths), np.flatnonzero(lengths == 0)
@@ -35,7 +35,7 @@ def without_empty_sequences(scan: Scan, batch: Batch, leaves: Arguments[Any]) ->
 def in_chunks(scan: Scan, steps: int, batch: Batch, leaves: Arguments[Any]) -> Results:
     """Runs `scan` on so many steps at a time, and carries the running sequences' states across."""
     # Longest first, so that those still running are a prefix.
-    lengths = np.diff(batch.offsets)
+    lengths = batch.lengths
     order = (-lengths).argsort(kind="stable")
     chunks, lengths, ranks = batch.times() // steps, lengths[order], inverse(order)
     tokens, sizes = np.lexsort([ranks[owners_of(batch.offsets)], chunks]), np.bincount(chunks)

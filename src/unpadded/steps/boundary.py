@@ -42,7 +42,7 @@ class Crossing(NamedTuple):
         if not self.ragged_axis:
             return tensor
         lengths = np.diff(batch.ragged_axes[self.ragged_axis])
-        return unpadded(tensor, lengths.repeat(np.diff(batch.offsets) if self.is_per_token else 1))
+        return unpadded(tensor, lengths.repeat(batch.lengths if self.is_per_token else 1))
 
 
 class Boundary:

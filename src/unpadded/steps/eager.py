@@ -46,7 +46,7 @@ def run_eagerly(
 
 def first_rows(batch: Batch, leaves: Arguments[Any], most: int | None = None) -> Arguments[Any]:
     """The arguments of the first step, or of so many of its rows."""
-    lengths = np.diff(batch.offsets)
+    lengths = batch.lengths
     rows = (-lengths).argsort(kind="stable")[: np.count_nonzero(lengths)][:most]
     tokens = batch.offsets[rows + 1] - 1 if batch.reverse else batch.offsets[rows]
     indices = (torch.from_numpy(index).to(batch.device) for index in (tokens, rows, rows))

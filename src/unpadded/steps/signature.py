@@ -49,7 +49,7 @@ def sample_of(step: FlatStep, batch: Batch, leaves: Arguments[Any]) -> Sample:
         states = [padded(s, padding.capacity(at, s.shape[2:])) if at else s for s, at in pairs]
     parts = (xs, states, tokens_of(statics))
     tensors = Arguments(*([with_values(t if len(t) else made_up_row(t)) for t in p] for p in parts))
-    rows = int(np.count_nonzero(np.diff(batch.offsets)))
+    rows = int(np.count_nonzero(batch.lengths))
     return Sample(tensors, step.names(), _ragged_axes(leaves.statics), rows, batch.device)
 
 

@@ -50,14 +50,12 @@ class Splitter:
         work = batch.tokens * token // self._lanes
         if threads == 1 or work < 2 * _WAKING_A_THREAD:
             return ALONE
-        if self._lanes > 1:
-            return parts or min(
-                threads, -(-batch.sequences // self._lanes), work // _WAKING_A_THREAD
-            ), 1
-        rows = batch.tokens if self._is_single_step else batch.sequences
+        rows = batch.tokens if self._is_single_step else -(-batch.sequences // self._lanes)
         if parts == 1 or rows == 1:
             return (1, threads) if self._shared else ALONE
         parts = min(threads, rows, work // _WAKING_A_THREAD)
+        if self._lanes > 1:  # a widened loop has no product for a team to share
+            return parts, 1
         steps = 1 if self._is_single_step else int(batch.lengths.max())
         by_rows = max(work / parts, steps * token) + steps * self._step
         shared = batch.tokens * self._shared + steps * self._step

@@ -24,7 +24,7 @@ def backward_in_chunks(
     grads: Sequence[Tensor | None],
 ) -> list[Tensor]:
     """Runs forward again, keeping a state every so many steps, and then back chunk by chunk."""
-    loop, lengths = routine.program.forward, np.diff(batch.offsets)
+    loop, lengths = routine.program.forward, batch.lengths
     states = [loop.inputs.index(state) for state in loop.states]
     by_token = {at for at, node in enumerate(loop.inputs) if node.rate is Rate.TOKEN}
 

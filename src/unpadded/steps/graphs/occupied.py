@@ -52,11 +52,11 @@ def on_occupied_sequences(
 
 def _occupied(batch: Batch) -> tuple[Batch, dict[int, Tensor]]:
     """With the rows that are left, by which of the batch's `counts` they were among."""
-    is_kept = np.diff(batch.offsets) > 0
+    is_kept = batch.lengths > 0
     picks, axes = {1: np.flatnonzero(is_kept)}, {}
     for axis, offsets in batch.ragged_axes.items():
         picks[2 + axis] = np.flatnonzero(is_kept[owners_of(offsets)])
         axes[axis] = offsets_from_lengths(np.diff(offsets)[is_kept])
-    offsets = offsets_from_lengths(np.diff(batch.offsets)[is_kept])
+    offsets = offsets_from_lengths(batch.lengths[is_kept])
     indices = {count: torch.from_numpy(rows).to(batch.device) for count, rows in picks.items()}
     return Batch(offsets, batch.reverse, batch.device, axes), indices

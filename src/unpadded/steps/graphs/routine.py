@@ -67,7 +67,7 @@ class Routine:
 
     def forward(self, batch: Batch, inputs: Tensors) -> tuple[list[Tensor], Tensor]:
         for axis in self.program.nonempty:
-            is_empty = (np.diff(batch.ragged_axes[axis]) == 0) & (np.diff(batch.offsets) > 0)
+            is_empty = (np.diff(batch.ragged_axes[axis]) == 0) & (batch.lengths > 0)
             if is_empty.any():
                 raise ValueError(
                     f"Sequence {is_empty.argmax()} of a ragged static is empty, and "
@@ -110,7 +110,7 @@ class Routine:
         self, loop: Loop, batch: Batch, inputs: Tensors, shapes: Shapes, saved: Tensors
     ) -> Outcome:
         launch = partial(self._launch, loop, saved)
-        if batch.tokens and not (self._has_statics and 0 in np.diff(batch.offsets)):
+        if batch.tokens and not (self._has_statics and 0 in batch.lengths):
             return launch(batch, inputs, shapes)
         return on_occupied_sequences(launch, loop, batch, inputs, shapes)
 

@@ -311,10 +311,10 @@ class _Nest:
             return self.f.constant(node.number, type.times(lanes))
         if (known := self.shared_loads.get(access)) and known.type.lanes == lanes:
             return known
-        address, stride = self._address(access, node.dtype, index), self.strides[access][self.axis]
-        if stride == 0:
+        if (stride := self.strides[access][self.axis]) == 0:
             value = self.scalars[access].splat(lanes)
         else:
+            address = self._address(access, node.dtype, index)
             value = self._load_strided(address, stride * node.dtype.itemsize, node.dtype, lanes)
         if not self._line_stride(access):
             self.shared_loads[access] = value

@@ -122,8 +122,7 @@ def emit_schedule_groups(module: Module) -> str:
     """`schedule_groups(buffer, offsets, sequences, slots, parts)`, with room for so many `slots`.
 
     Here a group has `LANES` sequences, and a slot for each token of the longest. It counts as one
-    step in the tables.
-    `Tables.order` has the sequences, group by group.
+    step in the tables. `Tables.order` has the sequences, group by group.
     """
     f = module.function("schedule_groups", POINTER, POINTER, INT, INT, INT)
     buffer, offsets, count, slots, parts = f.args
