@@ -118,6 +118,7 @@ class Case:
                 patches.enter_context(patch.object(plan, "STRETCH_ROWS", 3 if self.pauses else 32))
             if self.slice_bytes:
                 sizes = {"_BEST_BYTES": self.slice_bytes, "_LEAST_BYTES": 1, "_LEAST_TERMS": 2}
+                sizes["_LEAST_BUNDLES"] = 2 + self.seed % 3
                 patches.enter_context(patch.multiple(slices, **sizes))
                 patches.enter_context(patch.object(loop, "_LARGE_BYTES", 0))
             assert_close(self.outcome(backend, self.dtype), self.outcome("eager", self.dtype))

@@ -8,11 +8,11 @@ import torch
 import unpadded as up
 from reference import assert_matches_reference, first_tokens, ragged, randn
 from unpadded.backends.cpu import native
-from unpadded.backends.cpu.plan import KernelPlan
+from unpadded.backends.cpu.plan import KernelPlan, slices
 from unpadded.backends.cpu.threads import Splitter
 
 HEADS, KEYS, VALUES = 3, 16, 21
-LENGTHS = (17, 0, 50, 1, 16)  # around the ends of segments
+LENGTHS = (33, 0, 70, 1, 32)  # around the ends of segments
 MIX, DECAY = randn(HEADS * VALUES, 5), randn(HEADS, KEYS, VALUES)
 
 
@@ -88,6 +88,25 @@ def test_slices_are_found_unless_they_meet(step):
     plans = KernelPlan(program.forward), KernelPlan(program.backward((True, True)).loop)
     assert all(plan.replayed for plan in plans)
     assert [plan.slices > 1 for plan in plans] == [step is not entangled] * 2
+
+
+def across_heads(x, memory):
+    memory = gated(x, memory)[1]
+    return (memory.sum((1, 2)), memory.amax((1, 2, 3)), memory.sum(-1)), memory
+
+
+@pytest.mark.parametrize("step", [gated, strongest, across_heads])
+def test_the_slices_of_a_bundle_reduce_into_one_result(step, monkeypatch):
+    monkeypatch.setattr(slices, "_BEST_BYTES", 1024)
+    monkeypatch.setattr(slices, "_LEAST_BUNDLES", 4)
+    xs = tuple(ragged(2, width, lengths=LENGTHS) for width in (64, 64, 18))
+    init = randn(len(LENGTHS), 2, 64, 18)
+    program = up.compile(step, first_tokens(xs, init), init).binding.executable.program
+    plan = KernelPlan(program.forward)
+    assert (plan.slices, plan.bundles) == (16, 4)
+    for parts, team in [(2, 1), (1, 3)]:
+        with patch.object(Splitter, "__call__", return_value=(parts, team)):
+            assert_matches_reference(step, xs, init, backend="native")
 
 
 @pytest.mark.parametrize(("squash", "sums"), [(torch.clone, 1), (torch.tanh, 0)])

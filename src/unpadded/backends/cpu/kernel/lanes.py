@@ -107,7 +107,7 @@ class LanedKernel(Kernel):
         if place := self.plan.memory.places.get(TIME):
             frame.buffer(place, span.part).store((span.start - span.tile).convert("trunc", INT32))
         if self._is_inline:
-            emit_tasks(frame, span, self.plan.tasks[KernelPhase.LOOP])
+            emit_tasks(frame, span, self.plan.tasks[KernelPhase.LOOP], KernelPhase.LOOP)
         for function in self.phases[KernelPhase.LOOP]:
             frame.f.call(function.name, frame.address, *span)
 

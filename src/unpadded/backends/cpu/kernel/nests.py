@@ -21,7 +21,6 @@ from unpadded.backends.cpu.codegen.elementwise import (
 from unpadded.backends.cpu.codegen.shuffles import gathered
 from unpadded.backends.cpu.kernel.frame import Progress, Status
 from unpadded.backends.cpu.plan.fusion import Nest
-from unpadded.backends.cpu.plan.in_place import is_update
 from unpadded.backends.cpu.plan.slices import cut
 from unpadded.backends.cpu.plan.statements import Access, Result, Statement
 from unpadded.compiler.ir import Node
@@ -38,34 +37,51 @@ _MOST_JAMMED_STATEMENTS = 64
 class Slice(NamedTuple):
     """One of so many equal parts of every loop nest."""
 
-    at: Value | int = 0
-    of: int = 1
+    at: Value
+    of: int
 
 
-WHOLE = Slice()
+class Window(NamedTuple):
+    """What one slice of a nest touches of an array in memory. Strides are in elements."""
+
+    start: Value
+    strides: tuple[int, ...]
+    itemsize: int
+
+
+def windows(
+    f: Function, nest: Nest, locate: Locate, slice: Slice
+) -> tuple[tuple[int, ...], dict[Access, Window]]:
+    """With the shape of the slice."""
+    outer, inner = cut(nest.shape, slice.of) or ((), ())
+    shape, found = inner or (1,), {}
+    places = zip(outer, row_major(outer), strict=True)
+    digits = [slice.at / place % extent for extent, place in places]
+    accesses = {a: s.node for s in nest.statements for a in (*s.reads, s.write)}
+    rows = {access.array: locate(access.array) for access in accesses}
+    for access, node in accesses.items():
+        if (row := rows[access.array]) is not None:
+            strides = access.layout.strides_over((*outer, *shape)) or ()
+            offset = sum(map(Value.__mul__, digits, strides), access.layout.offset)
+            itemsize = (access.array if isinstance(access.array, Node) else node).dtype.itemsize
+            found[access] = Window(row + offset * itemsize, strides[len(outer) :], itemsize)
+    return shape, found
 
 
 def emit_nest(f: Function, nest: Nest, locate: Locate, progress: Value, slice: Slice) -> None:
-    start_reductions(f, nest, locate, ("reduce", "scatter"), slice)
+    """Its reductions have to have been started."""
     _Nest(f, nest, locate, progress, slice).emit()
 
 
-def start_reductions(
-    f: Function, nest: Nest, locate: Locate, kinds: Sequence[str], slice: Slice = WHOLE
-) -> None:
-    """Sets the results of the nest's reductions of these kinds to their identity."""
-    for statement in nest.statements:
-        node = statement.node
-        if statement.reduction and node.kind in kinds and not (node.is_total or is_update(node)):
-            _fill(f, locate(node), node, _identity(statement), slice)
-
-
-def _fill(f: Function, row: Value | None, node: Node, value: float, slice: Slice) -> None:
+def start_reduction(f: Function, statement: Statement, row: Value | None, slice: Slice) -> None:
+    """Sets a slice of its result to the identity."""
     assert row is not None
-    itemsize, address = node.dtype.itemsize, row + slice.at * (node.nbytes // slice.of)
+    node, itemsize = statement.node, statement.node.dtype.itemsize
+    address = row + slice.at * (node.nbytes // slice.of)
 
     def store(index: Value | int, lanes: int) -> None:
-        (address + index * itemsize).store(f.constant(value, TYPES[node.dtype].times(lanes)))
+        type = TYPES[node.dtype].times(lanes)
+        (address + index * itemsize).store(f.constant(_identity(statement), type))
 
     in_vectors(f, node.size // slice.of, f.target.lanes(itemsize), store)
 
@@ -92,21 +108,9 @@ class _Nest:
         self, f: Function, nest: Nest, locate: Locate, progress: Value, slice: Slice
     ) -> None:
         self.f, self.statements, self.progress = f, nest.statements, progress
-        outer, inner = cut(nest.shape, slice.of) or ((), ())
-        self.shape = inner or (1,)
-        places = zip(outer, row_major(outer), strict=True)
-        digits = [f.constant(slice.at) / place % extent for extent, place in places]
-        accesses = {a: s.node for s in nest.statements for a in (*s.reads, s.write)}
-        rows = {access.array: locate(access.array) for access in accesses}
-        self.starts: dict[Access, Value] = {}
-        self.strides: dict[Access, tuple[int, ...]] = {}
-        for access, node in accesses.items():
-            if (row := rows[access.array]) is not None:
-                strides = access.layout.strides_over((*outer, *self.shape)) or ()
-                offset = sum(map(Value.__mul__, digits, strides), access.layout.offset)
-                dtype = (access.array if isinstance(access.array, Node) else node).dtype
-                self.starts[access] = row + offset * dtype.itemsize
-                self.strides[access] = strides[len(outer) :]
+        self.shape, found = windows(f, nest, locate, slice)
+        self.starts = {access: window.start for access, window in found.items()}
+        self.strides = {access: window.strides for access, window in found.items()}
         reads = (r for s in nest.statements for r in (s.reads[1:] if s.op == "gather" else s.reads))
         self.plain_reads = {
             read: read.array

@@ -9,17 +9,19 @@ from typing import Any, NamedTuple
 
 from unpadded.backends.cpu.codegen import BFLOAT16, INT, POINTER, TYPES, Function, Module, Value
 from unpadded.backends.cpu.kernel.frame import Frame, Header, Span, Workspace
-from unpadded.backends.cpu.kernel.nests import Locate, Slice, emit_nest, start_reductions
+from unpadded.backends.cpu.kernel.nests import Locate, Slice, emit_nest, start_reduction, windows
 from unpadded.backends.cpu.kernel.weights import Panels, emit_for_each_form
 from unpadded.backends.cpu.kernel.words import pair_rows
 from unpadded.backends.cpu.plan import KernelPlan
-from unpadded.backends.cpu.plan.fusion import MOST_STATEMENTS, Pass, Task, statements_in
-from unpadded.backends.cpu.plan.memory import Index
+from unpadded.backends.cpu.plan.fusion import MOST_STATEMENTS, Nest, Pass, Task, statements_in
+from unpadded.backends.cpu.plan.in_place import is_update
+from unpadded.backends.cpu.plan.memory import CACHE_LINE, Index
 from unpadded.backends.cpu.plan.statements import Access, KernelPhase, Result, Statement
 from unpadded.backends.cpu.runtime.gemm import TILE_ROWS, Product, panel_width
-from unpadded.compiler.ir import Node
+from unpadded.compiler.ir import Layout, Node
 
 _LONG_SUM = 32  # terms that repay loading and storing a tile of the total
+_MOST_PREFETCHED_BYTES = 2**11  # of one array; the processor finds a longer run by itself
 _TASKS_IN_A_FUNCTION = 12  # LLVM's time grows faster than the size of a function
 _Picks = dict[Index, Value | int]  # a token's row in each kind of buffer
 
@@ -41,13 +43,13 @@ def emit_phase(
     functions, parameters = [], (POINTER, *[INT] * len(Span._fields))
     for number, tasks in enumerate(groups):
         functions.append(module.function(f"{phase.name.lower()}{number or ''}", *parameters))
-        f, slices = functions[-1], plan.slices if phase.is_stepped else 1
-        emit_tasks(Frame(f, f.args[0], plan, workspace), Span(*f.args[1:]), tasks, slices)
+        f = functions[-1]
+        emit_tasks(Frame(f, f.args[0], plan, workspace), Span(*f.args[1:]), tasks, phase)
     return functions
 
 
-def emit_tasks(frame: Frame, span: Span, tasks: Sequence[Task], slices: int = 1) -> None:
-    emitter = _Phase(frame, span, slices)
+def emit_tasks(frame: Frame, span: Span, tasks: Sequence[Task], phase: KernelPhase) -> None:
+    emitter = _Phase(frame, span, phase)
     for run in _independent_runs(tasks):
         if not isinstance(first := run[0], Statement):
             emitter.passes(first)
@@ -97,23 +99,56 @@ class _Axis(NamedTuple):
 
 
 class _Phase:
-    def __init__(self, frame: Frame, rows: Span, slices: int) -> None:
+    def __init__(self, frame: Frame, rows: Span, phase: KernelPhase) -> None:
         self.f, self.frame, self.plan = frame.f, frame, frame.plan
+        self.is_descending = self.plan.is_descending(phase)
+        slices = self.plan.slices if phase.is_stepped else 1
         self.part, self.rows, self.slice = rows.part, rows, Slice(rows.slice, slices)
         self.is_odd = (rows.step + frame.address[Header.ROUND]) & 1
 
     def passes(self, passes: Sequence[Pass]) -> None:
         f, progress = self.f, self.frame.scratch(self.part)
-        with f.loop(self.rows.stop, start=self.rows.start) as slot:
+        with f.loop(self.rows.stop - self.rows.start) as at:
+            slot = self.rows.stop - 1 - at if self.is_descending else self.rows.start + at
             picks = self._picks(slot)
             for axis, nests in passes:
                 for nest in nests:
-                    start_reductions(f, nest, self._locator(picks), ["pool"])
+                    self._prefetch_next_token(nest, slot)
+                    self._start_reductions(nest, self._locator(picks), ["pool"])
                 first, length = self._span(axis, picks) if axis else (0, 1)
                 with f.loop(length) as position:
                     for nest in nests:
                         locate = self._locator(picks, first, position)
+                        self._start_reductions(nest, locate, ["reduce", "scatter"])
                         emit_nest(f, nest, locate, progress, self.slice)
+
+    def _start_reductions(self, nest: Nest, locate: Locate, kinds: Sequence[str]) -> None:
+        """The first slice of a bundle starts what they all reduce into."""
+        for statement in nest.statements:
+            node, (at, slices) = statement.node, self.slice
+            if (
+                node.kind in kinds
+                and statement.reduction
+                and not (node.is_total or is_update(node))
+            ):
+                together = slices // self.plan.bundles if node in self.plan.outgoing else 1
+                with self.f.when((at % together).eq(0)):
+                    share = Slice(at / together, slices // together)
+                    start_reduction(self.f, statement, locate(node), share)
+
+    def _prefetch_next_token(self, nest: Nest, slot: Value) -> None:
+        """A slice touches a little of each token, too far apart for the processor to guess."""
+        if self.slice.of == 1:
+            return
+        last, written = self.frame.tokens - 1, {statement.write for statement in nest.statements}
+        following = (slot - 1).at_least(0) if self.is_descending else (slot + 1).at_most(last)
+        shape, found = windows(self.f, nest, self._locator(self._picks(following)), self.slice)
+        for access, (start, strides, itemsize) in found.items():
+            low, high = (edge * itemsize for edge in Layout.of(shape, strides).bounds)
+            is_apart = self.plan.memory.places[access.array].keyed_by in ("token", "slot", "tile")
+            if is_apart and high - low < _MOST_PREFETCHED_BYTES:
+                for offset in range(low, high + 1, CACHE_LINE):
+                    (start + offset).prefetch(for_writing=access in written)
 
     def _picks(self, slot: Value) -> _Picks:
         tables = self.frame.tables

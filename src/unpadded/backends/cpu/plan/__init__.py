@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 from unpadded.backends.cpu.plan.fusion import Task, fuse
@@ -13,7 +13,13 @@ from unpadded.backends.cpu.plan.lanes import STRETCH_ROWS
 from unpadded.backends.cpu.plan.memory import CACHE_LINE, Memory, Place, pitch_of, round_up
 from unpadded.backends.cpu.plan.normalize import normalize
 from unpadded.backends.cpu.plan.replay import with_replays
-from unpadded.backends.cpu.plan.slices import slice_counts, stay_apart, with_partial_reductions
+from unpadded.backends.cpu.plan.slices import (
+    Slicing,
+    outgoing_reductions,
+    slicings,
+    stay_apart,
+    with_partial_reductions,
+)
 from unpadded.backends.cpu.plan.statements import KernelPhase, Statement, statements
 from unpadded.compiler.ir import Layout, Node, Rate
 from unpadded.compiler.ir.maps import TRANSCENDENTAL
@@ -22,7 +28,7 @@ from unpadded.compiler.stage.inference import fold_weights
 from unpadded.compiler.stage.loop import DWARFS, large_states
 
 STEP_ROWS = 48  # the most sequences that a thread steps through together
-SEGMENT_ROWS = 16  # a power of two
+SEGMENT_ROWS = 32  # a power of two
 _TILE_ROWS = 144
 _MOST_TILE_BYTES = 2**24
 _CACHED_TILE_BYTES = 2**19
@@ -71,7 +77,9 @@ class KernelPlan:
         self.is_by_segment = bool(is_large) and lanes == 1  # widening makes any state look large
         loop = normalize(loop if self.replayed else in_place(loop))
         loop, self.folded = fold_weights(loop) if is_packed else (loop, [])
-        loop, self.phases, self.statements, self.slices = self._staged(loop, len(loop.states) - own)
+        loop, self.phases, self.statements, slicing = self._staged(loop, len(loop.states) - own)
+        self.slices, self.bundles = slicing
+        self.outgoing = outgoing_reductions(self.statements)
         self.tasks: dict[KernelPhase, list[Task]] = {
             phase: fuse([s for s in self.statements if s.phase is phase]) for phase in KernelPhase
         }
@@ -98,7 +106,6 @@ class KernelPlan:
 
         row_bytes = memory.row_bytes["scratch", "tile"]
         most_bytes = _MOST_TILE_BYTES if products else _CACHED_TILE_BYTES
-        most_bytes *= min(self.slices, 4)  # each reads only its own share
         self.tile_rows = max(1, min(_TILE_ROWS, most_bytes // max(row_bytes, 1)))
         if lanes > 1:
             self.tile_rows = STRETCH_ROWS
@@ -111,10 +118,10 @@ class KernelPlan:
         most = max(state.size for state in loop.states) // DWARFS
         stage = partial(_stage, is_worth_moving=lambda node: True, most=most, replayed=replayed)
         changing = [*loop.states, *(end for _, ends in self.replayed for end in ends)]
-        for count in slice_counts(loop.states):
-            staged = stage(with_partial_reductions(loop, count, most))
-            if stay_apart(staged.statements, changing, count):
-                return staged._replace(slices=count)
+        staged = cache(lambda bundles: stage(with_partial_reductions(loop, bundles, most)))
+        for slicing in slicings(loop, most):
+            if stay_apart(staged(slicing.bundles).statements, changing, slicing):
+                return staged(slicing.bundles)._replace(slicing=slicing)
         return stage(loop)
 
     def _for_each_thread(self, node: Node) -> Place:
@@ -123,6 +130,10 @@ class KernelPlan:
     @property
     def step_rows(self) -> int:
         return 1 if self.is_by_segment or self.lanes > 1 else STEP_ROWS
+
+    def is_descending(self, phase: KernelPhase) -> bool:
+        """Whether its slots have to be taken from the last to the first."""
+        return self.is_by_segment and self.loop.is_backward and phase is KernelPhase.LOOP
 
     def cost(self, axis: int = 0) -> int:
         """The rough time of one token, or of each position of a ragged axis, in multiply-adds."""
@@ -133,7 +144,7 @@ class _Staged(NamedTuple):
     loop: Loop
     phases: dict[Node, Phase]
     statements: list[Statement]
-    slices: int = 1
+    slicing: Slicing = Slicing()
 
 
 def _stage(
