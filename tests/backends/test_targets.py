@@ -17,7 +17,7 @@ from backends.harness import (
 from benchmarks.cells import LSTM, CRFForward, LayerNormLSTM
 from reference import LENGTHS, assert_matches_reference
 from unpadded.backends.cpu import jit, native
-from unpadded.backends.cpu.codegen import TYPES, Module
+from unpadded.backends.cpu.codegen import POINTER, TYPES, Module
 from unpadded.backends.cpu.runtime.gemm import emit_gemm
 from unpadded.backends.cpu.runtime.pack import emit_pack
 from unpadded.backends.cpu.target import host
@@ -30,7 +30,7 @@ ACCUMULATES = {
     "neon": r"fmla\s+(v\d+)\.4s",
 }
 MULTIPLIES = r"vfmadd|mulps|fmla"
-SPILLS = r"mm\d+, \S*\(%rsp\)|\bst[rp]\s+q\d.*\[sp"
+SPILLS = r"mm\d+, \S*\(%r[sb]p\)|\bst[rp]\s+q\d.*\[sp"
 # The widest tile for each number of rows, in panels of two vectors, whose sums fill at most three
 # quarters of the registers.
 WITH_16_REGISTERS = {1: 6, 2: 2, 3: 2, 4: 1, 5: 1, 6: 1}
@@ -76,6 +76,19 @@ def test_each_processor_has_its_own_tiles_and_sums_them_in_registers(name):
         assert summing
         # With no fused multiply-add, a product takes a register that the widest tiles cannot spare.
         assert name == "sse2" or not any(re.search(SPILLS, loop) for loop in summing)
+
+
+@pytest.mark.parametrize("name", ["avx2", "avx512"])
+def test_spilled_vectors_are_aligned(name):
+    module = Module(TARGETS[name])
+    f, vector = module.function("crowded", POINTER), TYPES[torch.float32].times(16)
+    addresses = [f.args[0] + 64 * at for at in range(40)]
+    squares = [value * value for value in (address.load(vector) for address in addresses)]
+    f.barrier()
+    for address, square in zip(addresses, reversed(squares), strict=True):
+        address.store(square)
+    assembly = jit.assembly(str(module), TARGETS[name])
+    assert set(re.findall(rf"(\w+)\s+%[yz](?:{SPILLS})", assembly)) == {"vmovaps"}
 
 
 @pytest.mark.parametrize("name", TARGETS)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -43,7 +44,8 @@ class Module:
         # Left to itself, LLVM would split 512-bit vectors in two.
         bits = self.target.vector_bits
         widths = f'"prefer-vector-width"="{bits}" "min-legal-vector-width"="{bits}"'
-        attributes = f"attributes #0 = {{ nounwind noinline {widths} }}"
+        # It aligns spilled vectors only given a frame pointer, and one across two pages is slow.
+        attributes = f'attributes #0 = {{ nounwind noinline {widths} "frame-pointer"="all" }}'
         return "\n".join([*variables, *foreign, *map(str, self._functions.values()), attributes])
 
 
@@ -86,7 +88,8 @@ class Function(Body):
 
     def stack(self, nbytes: int) -> Value:
         name = f"%local{len(self._allocations)}"
-        self._allocations.append(f"{name} = alloca [{nbytes} x i8], align 8")
+        alignment = max(8, math.gcd(nbytes, self.target.vector_bits // 8))
+        self._allocations.append(f"{name} = alloca [{nbytes} x i8], align {alignment}")
         return Value(self, POINTER, name)
 
     def variable(self, initial: Value | int) -> Variable:
