@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import zip_longest
 
 from unpadded.backends.cpu.codegen.values import Value
 
@@ -30,11 +31,21 @@ def transposed(vectors: Sequence[Value]) -> Sequence[Value]:
 def gathered(strips: Sequence[Value]) -> Sequence[Value]:
     """Vector `t` of the result has lane `t` of every strip."""
     block = strips[0].type.lanes
-    return transposed([_joined(strips[first::block]) for first in range(block)])
+    return transposed([joined(strips[first::block]) for first in range(block)])
 
 
-def _joined(vectors: Sequence[Value]) -> Value:
-    if len(vectors) == 1:
-        return vectors[0]
-    left, right = _joined(vectors[: len(vectors) // 2]), _joined(vectors[len(vectors) // 2 :])
-    return left.shuffle(right, range(2 * left.type.lanes))
+def joined(vectors: Sequence[Value]) -> Value:
+    """Vectors of one type, end to end."""
+    lanes = len(vectors) * vectors[0].type.lanes
+    while len(vectors) > 1:
+        pairs = zip_longest(vectors[::2], vectors[1::2], fillvalue=vectors[0])
+        vectors = [low.shuffle(high, range(min(2 * low.type.lanes, lanes))) for low, high in pairs]
+    return vectors[0]
+
+
+def split(vector: Value, count: int) -> list[Value]:
+    """The inverse of `joined`."""
+    if count == 1:
+        return [vector]
+    lanes = vector.type.lanes // count
+    return [vector.shuffle(0, range(at * lanes, (at + 1) * lanes)) for at in range(count)]

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial, reduce
-from typing import NamedTuple
+from itertools import product
 
 import torch
 
@@ -18,54 +19,16 @@ from unpadded.backends.cpu.codegen.elementwise import (
     fold,
     fold_each,
 )
-from unpadded.backends.cpu.codegen.shuffles import gathered
+from unpadded.backends.cpu.codegen.shuffles import gathered, joined, split
 from unpadded.backends.cpu.kernel.frame import Progress, Status
+from unpadded.backends.cpu.kernel.windows import Locate, Slice, windows
 from unpadded.backends.cpu.plan.fusion import Nest
-from unpadded.backends.cpu.plan.slices import cut
 from unpadded.backends.cpu.plan.statements import Access, Result, Statement
 from unpadded.compiler.ir import Node
-from unpadded.compiler.ir.layout import row_major
 from unpadded.compiler.ir.maps import REDUCTIONS, TRANSCENDENTAL, identity
 
-# The start of an array's row, or None if the array is never in memory.
-Locate = Callable[[Node | Result], Value | None]
-
 _JAMMED_LINES = 4
-_MOST_JAMMED_STATEMENTS = 64
-
-
-class Slice(NamedTuple):
-    """One of so many equal parts of every loop nest."""
-
-    at: Value
-    of: int
-
-
-class Window(NamedTuple):
-    """What one slice of a nest touches of an array in memory. Strides are in elements."""
-
-    start: Value
-    strides: tuple[int, ...]
-    itemsize: int
-
-
-def windows(
-    f: Function, nest: Nest, locate: Locate, slice: Slice
-) -> tuple[tuple[int, ...], dict[Access, Window]]:
-    """With the shape of the slice."""
-    outer, inner = cut(nest.shape, slice.of) or ((), ())
-    shape, found = inner or (1,), {}
-    places = zip(outer, row_major(outer), strict=True)
-    digits = [slice.at / place % extent for extent, place in places]
-    accesses = {a: s.node for s in nest.statements for a in (*s.reads, s.write)}
-    rows = {access.array: locate(access.array) for access in accesses}
-    for access, node in accesses.items():
-        if (row := rows[access.array]) is not None:
-            strides = access.layout.strides_over((*outer, *shape)) or ()
-            offset = sum(map(Value.__mul__, digits, strides), access.layout.offset)
-            itemsize = (access.array if isinstance(access.array, Node) else node).dtype.itemsize
-            found[access] = Window(row + offset * itemsize, strides[len(outer) :], itemsize)
-    return shape, found
+_MOST_JAMMED_WEIGHT = 64
 
 
 def emit_nest(f: Function, nest: Nest, locate: Locate, progress: Value, slice: Slice) -> None:
@@ -100,6 +63,15 @@ def in_vectors(
         body(whole, count - whole)
 
 
+@dataclass
+class _Line:
+    at: Value | int  # on the jammed axis
+    # The reads that are the same all along it, which LLVM would not dare to hoist.
+    scalars: dict[Access, Value] = field(default_factory=dict)
+    # What has been computed or loaded for the vector at hand.
+    vectors: dict[Node | Result | Access, Value] = field(default_factory=dict)
+
+
 class _Nest:
     """Vectors run along one `axis`, in *lines*. Where that shortens a reduction or a transpose, a
     few lines that are neighbours on another axis are *jammed*: they go through together."""
@@ -108,9 +80,9 @@ class _Nest:
         self, f: Function, nest: Nest, locate: Locate, progress: Value, slice: Slice
     ) -> None:
         self.f, self.statements, self.progress = f, nest.statements, progress
-        self.shape, found = windows(f, nest, locate, slice)
-        self.starts = {access: window.start for access, window in found.items()}
-        self.strides = {access: window.strides for access, window in found.items()}
+        self.shape, self.windows = windows(nest, locate, slice)
+        self.strides = {access: window.strides for access, window in self.windows.items()}
+        self.is_slow = any(statement.op in TRANSCENDENTAL for statement in nest.statements)
         reads = (r for s in nest.statements for r in (s.reads[1:] if s.op == "gather" else s.reads))
         self.plain_reads = {
             read: read.array
@@ -154,9 +126,7 @@ class _Nest:
     def _jammed_axis(self) -> int | None:
         """One that lines are reduced along, else one that a read lies along, else any, to fold."""
         sums = [statement for statement in self.statements if statement.reduction == "sum"]
-        # Slow ops gain more from wide vectors, whose instructions the processor overlaps.
-        is_slow = any(s.op in TRANSCENDENTAL or s.op == "scatter" for s in self.statements)
-        if is_slow or len(self.statements) > _MOST_JAMMED_STATEMENTS:
+        if self._weight() > _MOST_JAMMED_WEIGHT or any(s.op == "scatter" for s in self.statements):
             return None
         axes = [at for at in reversed(range(len(self.shape))) if at != self.axis]
         axes = [at for at in axes if self.shape[at] >= _JAMMED_LINES]
@@ -169,14 +139,12 @@ class _Nest:
     def emit(self) -> None:
         with ExitStack() as loops:
             outer = [at for at in range(len(self.shape)) if at not in (self.axis, self.jammed)]
-            self.indices: dict[int | None, Value | int] = {
-                axis: loops.enter_context(self.f.loop(self.shape[axis])) for axis in outer
-            }
+            self.outer = {at: loops.enter_context(self.f.loop(self.shape[at])) for at in outer}
             lines = 1 if self.jammed is None else self.shape[self.jammed]
             in_vectors(self.f, lines, _JAMMED_LINES, self._emit_lines)
 
     def _emit_lines(self, first: Value | int, count: int) -> None:
-        f, lines = self.f, [first + at for at in range(count)]
+        f, lines = self.f, [self._start_line(first + at) for at in range(count)]
         self.partials: dict[Statement, list[Variable]] = {}
         for statement in self.statements:
             if self._is_folded(statement, self.axis):
@@ -185,102 +153,86 @@ class _Nest:
                 )
                 own = count if self._line_stride(statement.write) else 1
                 self.partials[statement] = [f.variable(start) for _ in range(own)]
-        scalars = [self._load_scalars(line) for line in lines]
-        emit_vectors = partial(self._emit_vectors, lines, scalars)
-        in_vectors(f, self.shape[self.axis], self.lanes, emit_vectors)
-        self.indices[self.jammed] = first
+        in_vectors(f, self.shape[self.axis], self.lanes, partial(self._emit_vectors, lines))
         for statement, partials in self.partials.items():
-            self._fold_into_memory(statement, [variable.value for variable in partials])
+            self._fold_into_memory(statement, lines[0], [variable.value for variable in partials])
 
     def _line_stride(self, access: Access) -> int:
         return 0 if self.jammed is None else self.strides[access][self.jammed]
 
-    def _load_scalars(self, line: Value | int) -> dict[Access, Value]:
-        """The reads that are the same all along a line, which LLVM would not dare to hoist."""
-        self.indices[self.jammed] = line
-        return {
-            read: self._address(read, node.dtype, 0).load(TYPES[node.dtype])
-            for read, node in self.plain_reads.items()
-            if not self.strides[read][self.axis]
-        }
+    def _start_line(self, at: Value | int) -> _Line:
+        line = _Line(at)
+        for read, node in self.plain_reads.items():
+            if not self.strides[read][self.axis]:
+                line.scalars[read] = self._address(read, line, 0).load(TYPES[node.dtype])
+        return line
 
-    def _emit_vectors(
-        self,
-        lines: Sequence[Value | int],
-        scalars: Sequence[dict[Access, Value]],
-        index: Value | int,
-        lanes: int,
-    ) -> None:
+    def _emit_vectors(self, lines: Sequence[_Line], index: Value | int, lanes: int) -> None:
         """One vector of each line. What they all read is loaded once, and reduced to once."""
         self.shared_loads: dict[Access, Value] = {}
-        self.indices[self.jammed] = lines[0]
-        turned = self._load_transposed(index, lanes) if len(lines) == _JAMMED_LINES else {}
-        terms: dict[Statement, list[Value]] = {}
+        turned = (
+            self._load_transposed(lines[0], index, lanes) if len(lines) == _JAMMED_LINES else {}
+        )
         for at, line in enumerate(lines):
-            self.indices[self.jammed] = line
-            self.scalars = scalars[at]
-            self.shared_loads |= {access: vectors[at] for access, vectors in turned.items()}
-            values: dict[Node | Result, Value] = {}
-            for statement in self.statements:
-                value = self._compute(statement, values, index, lanes)
+            line.vectors = {access: vectors[at] for access, vectors in turned.items()}
+        # One line after another takes the fewest registers, but leaves a slow op waiting on itself.
+        together = [lines] if self.is_slow and lanes > 1 else [[line] for line in lines]
+        terms: dict[Statement, list[Value]] = {}
+        for some, statement in product(together, self.statements):
+            values = self._compute_together(statement, some, index, lanes)
+            for line, value in zip(some, values, strict=True):
                 if statement.is_elementwise:
-                    values[statement.node] = value
+                    line.vectors[statement.node] = value
                 if statement.op == "scatter":
-                    self._scatter(statement, value, index)
+                    self._scatter(statement, line, value, index)
                 elif statement.reduction:
                     terms.setdefault(statement, []).append(value)
                 elif statement.write in self.strides:
-                    self._write(statement, index, value)
+                    self._write(statement, line, index, value)
         for statement, vectors in terms.items():
             self._reduce(statement, lines, index, vectors)
 
     def _reduce(
-        self,
-        statement: Statement,
-        lines: Sequence[Value | int],
-        index: Value | int,
-        vectors: list[Value],
+        self, statement: Statement, lines: Sequence[_Line], index: Value | int, vectors: list[Value]
     ) -> None:
         combine = _combiner(statement)
         if not self._line_stride(statement.write):
             vectors = [reduce(combine, vectors)]
         if statement not in self.partials:
             for line, vector in zip(lines, vectors, strict=False):
-                self.indices[self.jammed] = line
-                self._write(statement, index, vector)
+                self._write(statement, line, index, vector)
         elif vectors[0].type.lanes == self.lanes:
             for variable, vector in zip(self.partials[statement], vectors, strict=True):
                 variable.value = combine(variable.value, vector)
         else:
-            self.indices[self.jammed] = lines[0]
-            self._fold_into_memory(statement, vectors)
+            self._fold_into_memory(statement, lines[0], vectors)
 
-    def _write(self, statement: Statement, index: Value | int, value: Value) -> None:
-        address = self._address(statement.write, statement.node.dtype, index)
+    def _write(self, statement: Statement, line: _Line, index: Value | int, value: Value) -> None:
+        address = self._address(statement.write, line, index)
         self._store(statement, address, self.strides[statement.write][self.axis], value)
 
-    def _compute(
-        self,
-        statement: Statement,
-        values: dict[Node | Result, Value],
-        index: Value | int,
-        lanes: int,
-    ) -> Value:
+    def _compute_together(
+        self, statement: Statement, lines: Sequence[_Line], index: Value | int, lanes: int
+    ) -> list[Value]:
+        if statement.op not in TRANSCENDENTAL:
+            return [self._compute(statement, line, index, lanes) for line in lines]
+        args = ([self._read(r, line, index, lanes) for line in lines] for r in statement.reads)
+        return split(INSTRUCTIONS[statement.op](*map(joined, args)), len(lines))
+
+    def _compute(self, statement: Statement, line: _Line, index: Value | int, lanes: int) -> Value:
         node, op = statement.node, statement.op
         if op == "gather":
-            rows = self._indexed(statement, statement.reads[0], node.inner, index, lanes)
+            rows = self._indexed(statement, statement.reads[0], node.inner, line, index, lanes)
             type = TYPES[node.dtype].times(lanes // len(rows))
             return self.f.vector([address.load(type) for address in rows])
-        reads = statement.reads[:1] if op == "scatter" else statement.reads
-        args = [values.get(read.array) or self._load(read, index, lanes) for read in reads]
         if op == "scatter":
-            return args[0]
+            return self._read(statement.reads[0], line, index, lanes)
+        args = [self._read(read, line, index, lanes) for read in statement.reads]
         if op == "cast":
             return cast(args[0], TYPES[node.dtype])
         if op == "check_index":
             is_bad = (args[0] < 0) | (args[0] >= args[1])
-            args[0] = self._report(Status.BAD_INDEX, is_bad, args[0], 0, int(node.args[1].number))
-            return args[0]
+            return self._report(Status.BAD_INDEX, is_bad, args[0], 0, int(node.args[1].number))
         if op in ("div", "fmod") and not node.dtype.is_floating_point:
             args[1] = self._report(Status.DIVIDED_BY_ZERO, args[1].eq(0), args[1], 1)
         return INSTRUCTIONS[op](*args)
@@ -300,48 +252,44 @@ class _Nest:
                 self.progress[Progress.FAULT_BOUND] = bound
         return is_bad.select(safe, value)
 
-    def _address(self, access: Access, dtype: torch.dtype, index: Value | int) -> Value:
-        address, strides = self.starts[access], self.strides[access]
-        for axis, position in (*self.indices.items(), (self.axis, index)):
+    def _address(self, access: Access, line: _Line, index: Value | int) -> Value:
+        address, strides, itemsize = self.windows[access]
+        for axis, position in (*self.outer.items(), (self.jammed, line.at), (self.axis, index)):
             if axis is not None and strides[axis]:
-                address += position * (strides[axis] * dtype.itemsize)
+                address += position * (strides[axis] * itemsize)
         return address
 
-    def _load(self, access: Access, index: Value | int, lanes: int) -> Value:
+    def _read(self, access: Access, line: _Line, index: Value | int, lanes: int) -> Value:
+        known = line.vectors.get(access.array) or line.vectors.get(access)
+        return known or self._load(access, line, index, lanes)
+
+    def _load(self, access: Access, line: _Line, index: Value | int, lanes: int) -> Value:
         node = access.array
         assert isinstance(node, Node)
-        type = TYPES[node.dtype]
         if node.kind == "constant":
-            return self.f.constant(node.number, type.times(lanes))
+            return self.f.constant(node.number, TYPES[node.dtype].times(lanes))
         if (known := self.shared_loads.get(access)) and known.type.lanes == lanes:
             return known
         if (stride := self.strides[access][self.axis]) == 0:
-            value = self.scalars[access].splat(lanes)
+            value = line.scalars[access].splat(lanes)
         else:
-            address = self._address(access, node.dtype, index)
+            address = self._address(access, line, index)
             value = self._load_strided(address, stride * node.dtype.itemsize, node.dtype, lanes)
         if not self._line_stride(access):
             self.shared_loads[access] = value
         return value
 
-    def _load_transposed(self, index: Value | int, lanes: int) -> dict[Access, Sequence[Value]]:
+    def _load_transposed(
+        self, first: _Line, index: Value | int, lanes: int
+    ) -> dict[Access, Sequence[Value]]:
         """A vector for each line, of the reads that are contiguous from line to line."""
-        found, count = {}, _JAMMED_LINES
+        found, is_square = {}, lanes >= _JAMMED_LINES and lanes.bit_count() == 1
         for access, node in self.plain_reads.items():
             stride = self.strides[access][self.axis]
-            if (
-                self._line_stride(access) == 1 < stride
-                and lanes >= count
-                and lanes.bit_count() == 1
-            ):
-                first, strip = (
-                    self._address(access, node.dtype, index),
-                    TYPES[node.dtype].times(count),
-                )
-                strips = [
-                    (first + at * stride * node.dtype.itemsize).load(strip) for at in range(lanes)
-                ]
-                found[access] = gathered(strips)
+            if is_square and self._line_stride(access) == 1 < stride:
+                start, pitch = self._address(access, first, index), stride * node.dtype.itemsize
+                strip = TYPES[node.dtype].times(_JAMMED_LINES)
+                found[access] = gathered([(start + at * pitch).load(strip) for at in range(lanes)])
         return found
 
     def _load_strided(self, address: Value, stride: int, dtype: torch.dtype, lanes: int) -> Value:
@@ -360,27 +308,35 @@ class _Nest:
             for at in range(lanes):
                 (address + at * stride * dtype.itemsize).store(value.lane(at))
 
-    def _fold_into_memory(self, statement: Statement, vectors: Sequence[Value]) -> None:
-        """Each vector becomes an element, from that of the line at hand on."""
+    def _fold_into_memory(
+        self, statement: Statement, first: _Line, vectors: Sequence[Value]
+    ) -> None:
+        """Each vector becomes an element, from that of the `first` line on."""
         value = fold_each(_combiner(statement), vectors, _identity(statement))
-        address = self._address(statement.write, statement.node.dtype, 0)
+        address = self._address(statement.write, first, 0)
         self._store(statement, address, self._line_stride(statement.write) or 1, value)
 
     def _indexed(
-        self, statement: Statement, access: Access, inner: int, index: Value | int, lanes: int
+        self,
+        statement: Statement,
+        access: Access,
+        inner: int,
+        line: _Line,
+        index: Value | int,
+        lanes: int,
     ) -> Sequence[Value]:
         """One address if the whole vector lies in one indexed row, or else one for each lane."""
         dtype, indices = statement.node.dtype, statement.reads[1]
-        start, stride = self._address(access, dtype, index), self.strides[access][self.axis]
+        start, stride = self._address(access, line, index), self.strides[access][self.axis]
         count = 1 if stride == 1 else lanes
-        rows = self._load(indices, index, count)
+        rows = self._load(indices, line, index, count)
         return [
             start + (rows.lane(at) * inner + at * stride) * dtype.itemsize for at in range(count)
         ]
 
-    def _scatter(self, statement: Statement, value: Value, index: Value | int) -> None:
+    def _scatter(self, statement: Statement, line: _Line, value: Value, index: Value | int) -> None:
         inner, lanes = statement.write.layout.bounds[1] + 1, value.type.lanes
-        rows = self._indexed(statement, statement.write, inner, index, lanes)
+        rows = self._indexed(statement, statement.write, inner, line, index, lanes)
         for at, address in enumerate(rows):  # one by one, since two lanes may have the same index
             self._store(statement, address, 1, value if len(rows) == 1 else value.lane(at))
 

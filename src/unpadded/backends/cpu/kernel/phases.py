@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 
 from unpadded.backends.cpu.codegen import BFLOAT16, INT, POINTER, TYPES, Function, Module, Value
 from unpadded.backends.cpu.kernel.frame import Frame, Header, Span, Workspace
-from unpadded.backends.cpu.kernel.nests import Locate, Slice, emit_nest, start_reduction, windows
+from unpadded.backends.cpu.kernel.nests import emit_nest, start_reduction
 from unpadded.backends.cpu.kernel.weights import Panels, emit_for_each_form
+from unpadded.backends.cpu.kernel.windows import Locate, Slice, windows
 from unpadded.backends.cpu.kernel.words import pair_rows
 from unpadded.backends.cpu.plan import KernelPlan
 from unpadded.backends.cpu.plan.fusion import MOST_STATEMENTS, Nest, Pass, Task, statements_in
 from unpadded.backends.cpu.plan.in_place import is_update
-from unpadded.backends.cpu.plan.memory import CACHE_LINE, Index
+from unpadded.backends.cpu.plan.memory import Index
 from unpadded.backends.cpu.plan.statements import Access, KernelPhase, Result, Statement
 from unpadded.backends.cpu.runtime.gemm import TILE_ROWS, Product, panel_width
-from unpadded.compiler.ir import Layout, Node
+from unpadded.compiler.ir import Node
 
 _LONG_SUM = 32  # terms that repay loading and storing a tile of the total
-_MOST_PREFETCHED_BYTES = 2**11  # of one array; the processor finds a longer run by itself
 _TASKS_IN_A_FUNCTION = 12  # LLVM's time grows faster than the size of a function
 _Picks = dict[Index, Value | int]  # a token's row in each kind of buffer
 
@@ -142,13 +142,10 @@ class _Phase:
             return
         last, written = self.frame.tokens - 1, {statement.write for statement in nest.statements}
         following = (slot - 1).at_least(0) if self.is_descending else (slot + 1).at_most(last)
-        shape, found = windows(self.f, nest, self._locator(self._picks(following)), self.slice)
-        for access, (start, strides, itemsize) in found.items():
-            low, high = (edge * itemsize for edge in Layout.of(shape, strides).bounds)
-            is_apart = self.plan.memory.places[access.array].keyed_by in ("token", "slot", "tile")
-            if is_apart and high - low < _MOST_PREFETCHED_BYTES:
-                for offset in range(low, high + 1, CACHE_LINE):
-                    (start + offset).prefetch(for_writing=access in written)
+        shape, found = windows(nest, self._locator(self._picks(following)), self.slice)
+        for access, window in found.items():
+            if self.plan.memory.places[access.array].keyed_by in ("token", "slot", "tile"):
+                window.prefetch(shape, for_writing=access in written)
 
     def _picks(self, slot: Value) -> _Picks:
         tables = self.frame.tables
