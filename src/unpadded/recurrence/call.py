@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import repeat
 from operator import attrgetter
 from typing import Any
@@ -56,7 +57,7 @@ class Call:
         return checked_offsets(leaf)
 
     def _equal_offsets(self, batch: int, steps: int) -> IndexArray:
-        return np.arange(batch + 1, dtype=np.int64) * steps
+        return _equal_offsets(batch, steps)
 
     def _new_batch(self, reverse: bool, device: torch.device) -> Batch:
         return Batch(self._levels[-1], reverse, device, {})
@@ -142,6 +143,12 @@ class Call:
         raise ValueError(f"{message}.")
 
 
+@lru_cache(maxsize=4)
+def _equal_offsets(batch: int, steps: int) -> IndexArray:
+    """Dense inputs share them, within a call and from one to the next. Nothing writes to them."""
+    return np.arange(batch + 1, dtype=np.int64) * steps
+
+
 def _depth(leaf: object) -> int:
     """A dense input counts as one level."""
     depth = 0
@@ -159,7 +166,7 @@ def _difference(first: list[IndexArray], second: list[IndexArray]) -> str | None
     for ours, theirs in zip(first, second, strict=True):
         if len(ours) != len(theirs):
             return f"{{}} has {len(ours) - 1} sequences, but {{}} has {len(theirs) - 1}"
-        if ours.tobytes() != theirs.tobytes():
+        if ours is not theirs and ours.tobytes() != theirs.tobytes():
             at = int((ours != theirs).argmax()) - 1
             a, b = np.diff(ours)[at], np.diff(theirs)[at]
             return f"{{}} has {a} steps in sequence {at}, but {{}} has {b}"
