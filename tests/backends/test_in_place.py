@@ -110,3 +110,19 @@ def test_a_slot_out_of_range_is_an_error_and_spares_the_initial_state():
     with pytest.raises(IndexError, match="index 9"):
         up.scan(step, torch.tensor([[[0], [9]]]), init, backend="native")
     assert not init.any()
+
+
+@pytest.mark.parametrize("axis", [1, 2])
+def test_the_parts_of_a_shifted_window_go_straight_into_the_state(axis):
+    def step(x, state):
+        window, other = state
+        kept, oldest = other.narrow(axis, 1, 7), window.narrow(axis, 0, 1)
+        newest = x.unsqueeze(axis) + oldest.tanh()
+        return oldest, (torch.cat([kept, newest], axis), window)
+
+    xs, init = ragged(8, lengths=[9, 0, 20, 3]), (randn(4, 8, 8), randn(4, 8, 8))
+    assert_matches_reference(step, xs, init, backend="native")
+    program = up.compile(step, first_tokens(xs, init), init).binding.executable.program
+    plan = KernelPlan(program.forward)
+    assert plan.loop.next_states[0].kind == "concat"
+    assert plan.loop.next_states[0] not in plan.memory.places

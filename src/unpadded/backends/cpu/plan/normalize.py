@@ -12,6 +12,7 @@ from unpadded.compiler.stage import Loop
 _NARROWEST_PRODUCT = 4  # below this many columns, dot products beat a mostly empty panel
 _WIDE_PRODUCT = 128  # columns that repay copying the left operand, so that its terms lie together
 _NARROW_TOTAL = 16
+_LARGE_WEIGHT = 2**8  # elements that repay a torch op ahead of the kernel
 _SMALL_TABLE = 2**18  # elements; a larger table's copies in float64 would cost more than the loop
 
 
@@ -160,10 +161,17 @@ def _fit_arguments(node: Node) -> Node:
         shape: tuple[int, ...] = (node.size,)
         args = []
         for arg in node.args:
-            args.append(_fitted(arg, shape))
+            args.append(_fitted(_gathered_ahead(arg), shape))
             shape = common_shape(shape, args[-1].window[1].shape) or shape
         return build.with_args(node, args)
     return node
+
+
+def _gathered_ahead(node: Node) -> Node:
+    """A weight with gaps, such as the real parts of a complex one, is closed up once a call."""
+    is_weight = node.kind == "view" and node.rate is Rate.WEIGHT and node.size >= _LARGE_WEIGHT
+    has_gaps = is_weight and min(map(abs, node.layout.strides)) > 1
+    return build.apply("copy", node) if has_gaps else node
 
 
 def _fitted(node: Node, shape: tuple[int, ...]) -> Node:
