@@ -256,6 +256,36 @@ def test_looking_for_torchs_error_leaves_no_side_effects():
     assert len(log) == recorded
 
 
+def pooled_over_like_tokens(width):
+    """A step whose maximum is a tie, which a product's rounding breaks on most processors."""
+    weight = randn(width, width, dtype=torch.float32)
+
+    def step(x, h, source):
+        return h, (h + x + (source @ weight).amax(1)).tanh()
+
+    source = up.Ragged.from_lengths(torch.randn(1, width).repeat(2, 1).requires_grad_(), [2])
+    return step, torch.randn(1, 4, width), torch.zeros(1, width), source
+
+
+@pytest.mark.parametrize("width", [5, 9, 11, 17])
+def test_a_tie_that_rounding_breaks_is_not_taken_for_a_use_of_the_rows(width):
+    step, xs, init, source = pooled_over_like_tokens(width)
+    finals = [up.scan(step, xs, init, static=source, backend=b)[1] for b in ("torch", "eager")]
+    # The two tokens share their gradient in any proportion.
+    ours, theirs = (torch.autograd.grad(final.sum(), source.values)[0].sum(0) for final in finals)
+    torch.testing.assert_close((finals[0], ours), (finals[1], theirs))
+
+
+def test_a_tie_does_not_hide_a_use_of_the_rows():
+    step, xs, init, source = pooled_over_like_tokens(9)
+
+    def counting(x, h, source):
+        return step(x.sin() if len(x) == 1 else x.cos(), h, source)
+
+    with pytest.raises(up.CompileError, match="number of rows"):
+        up.scan(counting, xs, init, static=source, backend="torch")
+
+
 def test_a_threshold_that_rounding_decides_is_not_taken_for_a_use_of_the_rows():
     weight = torch.randint(-1, 2, (256, 256)) * 0.1
     xs = torch.randint(2, (40, 2, 256)).float()

@@ -44,6 +44,14 @@ def counts_its_rows() -> Refusal:
     return Refusal(action, "Use neither the number of rows nor a count of calls")
 
 
+def jittered(tensor: Tensor, generator: np.random.Generator, by: float | None = None) -> Tensor:
+    """Each float is changed `by` about that share of itself, or else as much as rounding would."""
+    if not is_inexact(tensor):
+        return tensor
+    noise = torch.from_numpy(generator.standard_normal(tuple(tensor.shape))).to(tensor)
+    return tensor + tensor * noise * (by or _JITTER * torch.finfo(tensor.dtype).eps)
+
+
 class BatchProbe:
     """Row `at` is a copy of the recorded row `originals[at]`, with the same random numbers.
 
@@ -102,10 +110,7 @@ class BatchProbe:
         return recorded.detach()[self._picks[self._batch.ragged_axes[node.name]]]
 
     def _jittered(self, tensor: Tensor) -> Tensor:
-        if self._jitter is None or not is_inexact(tensor):
-            return tensor
-        noise = torch.from_numpy(self._jitter.standard_normal(tuple(tensor.shape))).to(tensor)
-        return tensor + tensor * noise * (_JITTER * torch.finfo(tensor.dtype).eps)
+        return tensor if self._jitter is None else jittered(tensor, self._jitter)
 
     def _draw(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
         if node := next(self._draws, None):

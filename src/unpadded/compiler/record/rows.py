@@ -8,7 +8,9 @@ runs the step on as many rows as the call has, and on many more.
 from __future__ import annotations
 
 import math
-from functools import reduce
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial, reduce
 
 import numpy as np
 import torch
@@ -17,7 +19,12 @@ from torch import Tensor
 from unpadded.compiler.ir import Layout, Node, Rate, ancestors, build
 from unpadded.compiler.ir.evaluate import Rows, Values, evaluate, flat
 from unpadded.compiler.ir.linearity import nonlinear_nodes
-from unpadded.compiler.record.batch_probe import BatchProbe, counts_its_rows, largest_batch
+from unpadded.compiler.record.batch_probe import (
+    BatchProbe,
+    counts_its_rows,
+    jittered,
+    largest_batch,
+)
 from unpadded.compiler.record.run import PROBE_ROWS, Sample, TensorStep, record
 from unpadded.compiler.record.storages import as_real
 from unpadded.compiler.record.trace import Recording, Trace
@@ -150,24 +157,43 @@ def _agree(single: Recording, batch: Recording, rows: Rows) -> bool:
     if _numbers(batch.trace) - _numbers(trace) - {"0.0", "-0.0", "1.0"}:
         return False
     given = {node.name: as_real(tensor).to(rows.device) for node, tensor in batch.inputs.items()}
-    gradients = {node.name: tensor for node, tensor in batch.gradients.items()}
-    if gradients.keys() != {node.name for node in trace.gradients}:
+    sources = {node.name: node for node in batch.gradients}
+    if sources.keys() != {node.name for node in trace.gradients}:
         return False
-    values: Values = {}
+    order = [sources[node.name] for node in trace.gradients]
+    if (actual := _row_by_row(single, given, rows)) is None:
+        return False
+    all_close = partial(_all_close, tolerance=_tolerance(trace))
+    if all_close(actual, [*batch.outputs, *(batch.gradients[node] for node in order)]):
+        return True
+    # Two like tokens tie for a maximum, and rounding picks the one that gets the gradient. If the
+    # results are that unsteady, it is enough that the two graphs agree on other numbers.
+    generator = np.random.default_rng(0)
+    near, far = ({k: jittered(t, generator, by) for k, t in given.items()} for by in (None, 1e-2))
+    results = [*batch.trace.outputs, *(batch.trace.gradients[node] for node in order)]
+    values = {node: far[node.name].reshape(1, node.size) for node in batch.inputs}
+    with suppress(IndexError):  # which a float that becomes an index may now cause
+        evaluate(results, values, Rows(1, rows.device))
+        again, elsewhere = (_row_by_row(single, each, rows) or [] for each in (near, far))
+        return not all_close(again, actual) and all_close(elsewhere, [values[n] for n in results])
+    return False
+
+
+def _row_by_row(single: Recording, given: Mapping[str, Tensor], rows: Rows) -> list[Tensor] | None:
+    """The outputs and the gradients for a batch, unless the graph needs more than is `given`."""
+    trace, values = single.trace, Values()
     for node in single.inputs:
         count = 1 if node.rate is Rate.WEIGHT else rows.of(node)
         if node.name in given and given[node.name].numel() == count * node.size:
             values[node] = given[node.name].reshape(count, node.size)
     results = [*trace.outputs, *trace.gradients.values()]
     if any(node.kind == "input" for node in ancestors(results, values)):
-        return False
+        return None
     evaluate(results, values, rows)
-    actual = [flat(values[node], rows.of(node)) for node in results]
+    found = [flat(values[node], rows.of(node)) for node in results]
     for at, node in enumerate(trace.gradients, len(trace.outputs)):
-        actual[at] = actual[at].sum(0) if node.rate is Rate.WEIGHT else actual[at]
-    expected = [*batch.outputs, *(gradients[node.name] for node in trace.gradients)]
-    tolerance = _tolerance(trace)
-    return all(_close(a, b, tolerance) for a, b in zip(actual, expected, strict=True))
+        found[at] = found[at].sum(0) if node.rate is Rate.WEIGHT else found[at]
+    return found
 
 
 def _tolerance(trace: Trace) -> float:
@@ -181,6 +207,10 @@ def _floats(roots: list[Node]) -> list[Node]:
 
 def _numbers(trace: Trace) -> set[str]:
     return {repr(node.number) for node in _floats(_row_results(trace)) if node.kind == "constant"}
+
+
+def _all_close(actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> bool:
+    return all(_close(a, b, tolerance) for a, b in zip(actual, expected, strict=True))
 
 
 def _close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:
