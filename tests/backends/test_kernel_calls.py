@@ -1,6 +1,8 @@
 """Around a kernel: pausing, the floating-point mode, and the bounds of its memory."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -163,3 +165,17 @@ def test_a_step_that_is_cut_into_many_tasks_gives_the_same_results(monkeypatch):
 
     options = {"static": memory, "weights": dict(cell.named_parameters()), "backend": "native"}
     assert_matches_reference(step, ragged(5), cell.init_state(10, torch.float64), **options)
+
+
+@pytest.mark.skipif(
+    not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux's huge pages"
+)
+def test_a_large_result_asks_for_huge_pages():
+    # So large that the C library maps it afresh, with no advice left from an earlier use.
+    xs = torch.ones(1, 2**11, 2**13)
+    ys, _ = up.scan(lambda x, _: (x + 1, None), xs, None, backend="native")
+    middle, maps = ys[0, 2**10].data_ptr(), Path("/proc/self/smaps").read_text()
+    areas = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", maps, re.M | re.S)
+    (flags,) = (flags for start, stop, flags in areas if int(start, 16) <= middle < int(stop, 16))
+    assert "hg" in flags.split()
+    assert (ys == 2).all()

@@ -6,6 +6,10 @@ arithmetic that fills it.
 
 from __future__ import annotations
 
+import ctypes
+import functools
+import mmap
+import sys
 import weakref
 from collections import deque
 from operator import attrgetter
@@ -19,6 +23,7 @@ from torch import Tensor
 MAX_KEPT_BYTES = 256 * 2**20
 _MAX_KEPT_BUFFERS = 16
 _LEAST_LENT_BYTES = 2**17  # malloc itself keeps smaller blocks at hand
+LEAST_HUGE_BYTES = 2**22  # from which NumPy, too, asks for huge pages
 _ALIGNMENT = 64
 _nbytes = attrgetter("nbytes")
 
@@ -63,3 +68,17 @@ def lend(nbytes: int) -> Tensor:
     lent = buffer.array[:nbytes]
     weakref.finalize(lent, give_back, buffer).atexit = False
     return torch.from_numpy(lent)
+
+
+def advise_huge_pages(tensor: Tensor) -> None:
+    """For a result, which is the caller's to keep. On Linux one fault then maps 2 MB of it."""
+    if sys.platform == "linux":
+        skipped = -tensor.data_ptr() % mmap.PAGESIZE
+        nbytes = (tensor.nbytes - skipped) & -mmap.PAGESIZE
+        pages = ctypes.c_void_p(tensor.data_ptr() + skipped), ctypes.c_size_t(nbytes)
+        _c_library().madvise(*pages, mmap.MADV_HUGEPAGE)  # a system without them says no
+
+
+@functools.cache
+def _c_library() -> ctypes.CDLL:
+    return ctypes.CDLL(None)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from unpadded._torch import empty_on_cpu, overrides_ops
 from unpadded.backends.batch import Batch, count_of
+from unpadded.backends.cpu.buffers import LEAST_HUGE_BYTES, advise_huge_pages
 from unpadded.backends.cpu.plan import KernelPlan
 from unpadded.backends.cpu.plan.memory import totals_in_order
 from unpadded.backends.invariants import Invariants
@@ -81,7 +82,9 @@ class Tensors:
         written = []
         for dtype, at, count, size in self._writes:
             shape = (counts[count], size) if at is None else tuple(shapes[at])
-            written.append(empty_on_cpu(shape, _strides(shape), dtype))
+            written.append(result := empty_on_cpu(shape, _strides(shape), dtype))
+            if result.nbytes >= LEAST_HUGE_BYTES:
+                advise_huge_pages(result)
         for at in self._added_to:
             written[at].zero_()
         return [*inputs, *written, *derived], written
