@@ -126,3 +126,11 @@ def test_the_parts_of_a_shifted_window_go_straight_into_the_state(axis):
     plan = KernelPlan(program.forward)
     assert plan.loop.next_states[0].kind == "concat"
     assert plan.loop.next_states[0] not in plan.memory.places
+
+
+def test_a_write_that_a_maximum_reads_is_differentiated_through_saved_positions():
+    def step(x, line):
+        line = line.scatter(1, (x > 0).sum(1, keepdim=True), x[:, :1])
+        return None, x.repeat(1, 2) * line.amax(1, keepdim=True)
+
+    assert_matches_reference(step, ragged(3, lengths=[4, 0, 7]), randn(3, 6), backend="native")

@@ -176,6 +176,8 @@ def as_overwrite(node: Node) -> tuple[Node, Node, Node, int] | None:
     """The arguments that `overwrite` made this node from, if it did."""
     if node.kind != "gather" or node.args[0].kind != "concat":
         return None
+    if not node.args[1].is_map("check_index"):  # it was saved, and does not show where it is from
+        return None
     (base, *parts), origins = node.args[0].args, node.args[1].args[0]
     if not (origins.is_map("maximum") and origins.args[1].kind == "scatter"):
         return None
