@@ -98,7 +98,6 @@ def across_heads(x, memory):
 @pytest.mark.parametrize("step", [gated, strongest, across_heads])
 def test_the_slices_of_a_bundle_reduce_into_one_result(step, monkeypatch):
     monkeypatch.setattr(slices, "_BEST_BYTES", 1024)
-    monkeypatch.setattr(slices, "_LEAST_BUNDLES", 4)
     xs = tuple(ragged(2, width, lengths=LENGTHS) for width in (64, 64, 18))
     init = randn(len(LENGTHS), 2, 64, 18)
     program = up.compile(step, first_tokens(xs, init), init).binding.executable.program

@@ -17,7 +17,8 @@ from unpadded.compiler.ir.layout import common_shape
 from unpadded.compiler.stage import Loop
 
 _BEST_BYTES, _LEAST_BYTES = 2**13, 2**10  # of a slice of the largest state
-_LEAST_BUNDLES = 8  # more would serve more threads, and leave more partial results to add up
+# More bundles would serve more threads, and leave more partial results to add up.
+_LEAST_BUNDLES, _MOST_BUNDLE_BYTES = 4, 2**16
 _LEAST_TERMS = 8  # in a bundle's share of a sum, or adding the shares would cost as much again
 
 
@@ -32,7 +33,7 @@ def slicings(loop: Loop, most: int) -> Iterator[Slicing]:
     counts = [count for count in range(2, nbytes // _LEAST_BYTES + 1) if whole % count == 0]
     apart = math.gcd(*(n.reduction[1] for n in loop.work if _reduces_more_than(most, n)))
     for slices in sorted(counts, key=lambda count: abs(math.log(nbytes / count / _BEST_BYTES))):
-        least = max(_LEAST_BUNDLES, math.gcd(apart, slices))
+        least = max(_LEAST_BUNDLES, nbytes // _MOST_BUNDLE_BYTES, math.gcd(apart, slices))
         fewer = [count for count in counts if slices % count == 0 and least <= count < slices]
         yield from (Slicing(slices, bundles) for bundles in (*fewer[:1], slices))
 
