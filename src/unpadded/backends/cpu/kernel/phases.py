@@ -126,11 +126,8 @@ class _Phase:
         """The first slice of a bundle starts what they all reduce into."""
         for statement in nest.statements:
             node, (at, slices) = statement.node, self.slice
-            if (
-                node.kind in kinds
-                and statement.reduction
-                and not (node.is_total or is_update(node))
-            ):
+            is_ongoing = node.is_total or is_update(node)
+            if statement.reduction and node.kind in kinds and not is_ongoing:
                 together = slices // self.plan.bundles if node in self.plan.outgoing else 1
                 with self.f.when((at % together).eq(0)):
                     share = Slice(at / together, slices // together)

@@ -93,22 +93,22 @@ def statements(
         node: KernelPhase["REPLAY" if phase is Phase.LOOP and node in replays else phase.name]
         for node, phase in phases.items()
     }
-    # A pool of scatters has each position write straight into it, and not a row of its own.
     used_by = users(loop.nodes)
+    # A pool of scatters has each position write straight into it, and not a row of its own.
     pooled = {
         node
         for node, readers in used_by.items()
         if node.kind == "scatter"
         and [r.kind == "pool" and r.op for r in readers] == [node.scatter.op]
     }.difference(loop.emitted)
-    # So do the parts of a next state that is a concat.
-    joined = {node for node in loop.next_states if node.kind == "concat" and not used_by[node]}
-    joined.difference_update(loop.emitted, loop.stored, loop.sums)
+    # The parts of a next state go straight into the state, if nothing else wants them together.
+    in_parts = {node for node in loop.next_states if node.kind == "concat" and not used_by[node]}
+    in_parts.difference_update(loop.emitted, loop.stored)
     for node, phase in when.items():
         if node.args[0] in pooled:
             (scatter,) = _statements_of(node.args[0], phase)
             yield replace(scatter, node=node, write=scatter.write._replace(array=node))
-        elif node not in pooled and node not in joined:
+        elif node not in pooled and node not in in_parts:
             yield from _statements_of(node, phase)
     for at, node in enumerate(loop.emitted):
         phase = when.get(node.base, KernelPhase.LOOP)
@@ -118,7 +118,7 @@ def statements(
     for at, (state, node) in enumerate(zip(loop.states, loop.next_states, strict=True)):
         write, old = _whole(Result("state", at), node), build.apply("copy", state)
         phase = KernelPhase.LOOP if at < own else KernelPhase.REPLAY
-        if node in joined:
+        if node in in_parts:
             for part in _statements_of(node, phase):
                 yield replace(part, write=part.write._replace(array=write.array), waits_for=[old])
         elif not is_update(node):
