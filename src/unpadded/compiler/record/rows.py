@@ -164,10 +164,13 @@ def _agree(single: Recording, batch: Recording, rows: Rows) -> bool:
     if (actual := _row_by_row(single, given, rows)) is None:
         return False
     all_close = partial(_all_close, tolerance=_tolerance(trace))
-    if all_close(actual, [*batch.outputs, *(batch.gradients[node] for node in order)]):
+    outputs = len(trace.outputs)
+    if not all_close(actual[:outputs], batch.outputs):
+        return False
+    if all_close(actual[outputs:], [batch.gradients[node] for node in order]):
         return True
     # Two like tokens tie for a maximum, and rounding picks the one that gets the gradient. If the
-    # results are that unsteady, it is enough that the two graphs agree on other numbers.
+    # gradients are that unsteady, it is enough that the two graphs agree on other numbers.
     generator = np.random.default_rng(0)
     near, far = ({k: jittered(t, generator, by) for k, t in given.items()} for by in (None, 1e-2))
     results = [*batch.trace.outputs, *(batch.trace.gradients[node] for node in order)]
