@@ -257,7 +257,7 @@ def test_looking_for_torchs_error_leaves_no_side_effects():
 
 
 def pooled_over_like_tokens(width):
-    """A step whose maximum is a tie, which a product's rounding breaks on most processors."""
+    """A step whose maximum is a tie, which a product's rounding breaks on some processors."""
     weight = randn(width, width, dtype=torch.float32)
 
     def step(x, h, source):

@@ -15,7 +15,7 @@ from unpadded._tracing import is_graphing
 from unpadded.errors import SequenceError
 from unpadded.ragged import Ragged, packing, traced
 from unpadded.ragged.container import unchecked
-from unpadded.ragged.offsets import Integers, read_integers, spans
+from unpadded.ragged.offsets import Integers, equal_offsets, read_integers, spans
 from unpadded.ragged.rnn_arguments import read_lengths
 
 Input = TypeVar("Input", Tensor, PackedSequence, Ragged)
@@ -97,7 +97,7 @@ def _read_dense(input: Tensor, lengths: Integers | None, batch_first: bool) -> S
 def _equal_lengths(tokens: Tensor, batch: int, steps: int) -> Ragged:
     if is_graphing():
         return unchecked(tokens, traced.equal_offsets(batch, steps))
-    return unchecked(tokens, torch.from_numpy(np.arange(batch + 1, dtype=np.int64) * steps))
+    return unchecked(tokens, torch.from_numpy(equal_offsets(batch, steps)))
 
 
 def _like_dense(batch: int, steps: int, batch_first: bool, ys: Tensor) -> Tensor:

@@ -31,6 +31,7 @@ from unpadded.ragged.offsets import (
     Integers,
     check_offsets,
     checked_copy,
+    equal_offsets,
     offsets_from_lengths,
     offsets_tensor,
     read_integers,
@@ -167,7 +168,7 @@ class Ragged(TensorMethods):
             return _ragged(unpad_in_graph(padded, counts, batch_first, padding_side))
         if lengths is None:
             padded = batch_major(padded, 1, batch_first)
-            return _nest(padded.flatten(0, 1), [np.arange(len(padded) + 1) * padded.shape[1]])
+            return _nest(padded.flatten(0, 1), [equal_offsets(len(padded), padded.shape[1])])
         levels = []
         if isinstance(lengths, Ragged):
             levels, lengths = lengths._flat().offsets, lengths.flat_values

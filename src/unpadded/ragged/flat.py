@@ -24,6 +24,7 @@ from unpadded.ragged.offsets import (
     IndexArray,
     check_offsets,
     copy_to_numpy,
+    equal_offsets,
     offsets_from_lengths,
     path_of,
     spans,
@@ -152,7 +153,7 @@ class Flat:
         if self.depth >= depth:
             return self
         count, steps = self.tokens.shape[:2]
-        flat = Flat(self.tokens.flatten(0, 1)).under(*self.levels, np.arange(count + 1) * steps)
+        flat = Flat(self.tokens.flatten(0, 1)).under(*self.levels, equal_offsets(count, steps))
         return flat.deepened(depth)
 
 

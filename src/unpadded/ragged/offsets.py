@@ -66,6 +66,11 @@ def offsets_from_lengths(lengths: IndexArray) -> IndexArray:
     return offsets
 
 
+def equal_offsets(sequences: int, steps: int) -> IndexArray:
+    """Those of so many sequences of one length."""
+    return np.arange(sequences + 1, dtype=np.int64) * steps
+
+
 def spans(starts: IndexArray | int, lengths: IndexArray, stride: int = 1) -> IndexArray:
     """For each start in turn, its length of indices: `start, start + stride, ...`."""
     before = np.cumsum(lengths) - lengths

@@ -18,11 +18,13 @@ from unpadded.compiler.record import Arguments
 from unpadded.ragged import Ragged, checked_offsets
 from unpadded.ragged.container import unchecked
 from unpadded.ragged.lists import MAX_LEVELS
-from unpadded.ragged.offsets import IndexArray
+from unpadded.ragged.offsets import IndexArray, equal_offsets
 from unpadded.steps.flat_step import FlatStep, Leaf, Step
 
 _ROOTS = ("xs", "init", "static")
 _device = attrgetter("device")
+# Dense inputs share them, within a call and from one to the next. Nothing writes to them.
+_shared_offsets = lru_cache(maxsize=4)(equal_offsets)
 
 
 class Call:
@@ -57,7 +59,7 @@ class Call:
         return checked_offsets(leaf)
 
     def _equal_offsets(self, batch: int, steps: int) -> IndexArray:
-        return _equal_offsets(batch, steps)
+        return _shared_offsets(batch, steps)
 
     def _new_batch(self, reverse: bool, device: torch.device) -> Batch:
         return Batch(self._levels[-1], reverse, device, {})
@@ -141,12 +143,6 @@ class Call:
         if levels and difference:
             message += f", or the outer levels of xs: {difference.format('xs', name)}"
         raise ValueError(f"{message}.")
-
-
-@lru_cache(maxsize=4)
-def _equal_offsets(batch: int, steps: int) -> IndexArray:
-    """Dense inputs share them, within a call and from one to the next. Nothing writes to them."""
-    return np.arange(batch + 1, dtype=np.int64) * steps
 
 
 def _depth(leaf: object) -> int:

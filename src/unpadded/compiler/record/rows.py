@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import partial, reduce
+from functools import reduce
 
 import numpy as np
 import torch
@@ -160,26 +160,34 @@ def _agree(single: Recording, batch: Recording, rows: Rows) -> bool:
     sources = {node.name: node for node in batch.gradients}
     if sources.keys() != {node.name for node in trace.gradients}:
         return False
-    order = [sources[node.name] for node in trace.gradients]
     if (actual := _row_by_row(single, given, rows)) is None:
         return False
-    all_close = partial(_all_close, tolerance=_tolerance(trace))
-    outputs = len(trace.outputs)
-    if not all_close(actual[:outputs], batch.outputs):
+    order = [sources[node.name] for node in trace.gradients]
+    outputs, tolerance = len(trace.outputs), _tolerance(trace)
+    if not _all_close(actual[:outputs], batch.outputs, tolerance):
         return False
-    if all_close(actual[outputs:], [batch.gradients[node] for node in order]):
+    if _all_close(actual[outputs:], [batch.gradients[node] for node in order], tolerance):
         return True
     # Two like tokens tie for a maximum, and rounding picks the one that gets the gradient. If the
     # gradients are that unsteady, it is enough that the two graphs agree on other numbers.
     generator = np.random.default_rng(0)
     near, far = ({k: jittered(t, generator, by) for k, t in given.items()} for by in (None, 1e-2))
-    results = [*batch.trace.outputs, *(batch.trace.gradients[node] for node in order)]
-    values = {node: far[node.name].reshape(1, node.size) for node in batch.inputs}
     with suppress(IndexError):  # which a float that becomes an index may now cause
-        evaluate(results, values, Rows(1, rows.device))
         again, elsewhere = (_row_by_row(single, each, rows) or [] for each in (near, far))
-        return not all_close(again, actual) and all_close(elsewhere, [values[n] for n in results])
+        together = _all_rows_at_once(batch, order, far, rows.device)
+        is_steady = _all_close(again, actual, tolerance)
+        return not is_steady and _all_close(elsewhere, together, tolerance)
     return False
+
+
+def _all_rows_at_once(
+    batch: Recording, sources: Sequence[Node], given: Mapping[str, Tensor], device: torch.device
+) -> list[Tensor]:
+    """The outputs, and the gradients of `sources`, from the graph of the whole batch."""
+    results = [*batch.trace.outputs, *(batch.trace.gradients[node] for node in sources)]
+    values = {node: given[node.name].reshape(1, node.size) for node in batch.inputs}
+    evaluate(results, values, Rows(1, device))
+    return [values[node] for node in results]
 
 
 def _row_by_row(single: Recording, given: Mapping[str, Tensor], rows: Rows) -> list[Tensor] | None:

@@ -20,8 +20,8 @@ from unpadded.backends.cpu.codegen.elementwise import (
     fold_each,
 )
 from unpadded.backends.cpu.codegen.shuffles import gathered, joined, split
+from unpadded.backends.cpu.kernel.footprints import Locate, Slice, footprints
 from unpadded.backends.cpu.kernel.frame import Progress, Status
-from unpadded.backends.cpu.kernel.windows import Locate, Slice, windows
 from unpadded.backends.cpu.plan.fusion import Nest
 from unpadded.backends.cpu.plan.statements import Access, Result, Statement
 from unpadded.compiler.ir import Node
@@ -80,8 +80,8 @@ class _Nest:
         self, f: Function, nest: Nest, locate: Locate, progress: Value, slice: Slice
     ) -> None:
         self.f, self.statements, self.progress = f, nest.statements, progress
-        self.shape, self.windows = windows(nest, locate, slice)
-        self.strides = {access: window.strides for access, window in self.windows.items()}
+        self.shape, self.footprints = footprints(nest, locate, slice)
+        self.strides = {access: footprint.strides for access, footprint in self.footprints.items()}
         self.is_slow = any(statement.op in TRANSCENDENTAL for statement in nest.statements)
         reads = (r for s in nest.statements for r in (s.reads[1:] if s.op == "gather" else s.reads))
         self.plain_reads = {
@@ -253,7 +253,7 @@ class _Nest:
         return is_bad.select(safe, value)
 
     def _address(self, access: Access, line: _Line, index: Value | int) -> Value:
-        address, strides, itemsize = self.windows[access]
+        address, strides, itemsize = self.footprints[access]
         for axis, position in (*self.outer.items(), (self.jammed, line.at), (self.axis, index)):
             if axis is not None and strides[axis]:
                 address += position * (strides[axis] * itemsize)

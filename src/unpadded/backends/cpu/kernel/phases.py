@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from unpadded.backends.cpu.codegen import BFLOAT16, INT, POINTER, TYPES, Function, Module, Value
+from unpadded.backends.cpu.kernel.footprints import Locate, Slice, footprints
 from unpadded.backends.cpu.kernel.frame import Frame, Header, Span, Workspace
 from unpadded.backends.cpu.kernel.nests import emit_nest, start_reduction
 from unpadded.backends.cpu.kernel.weights import Panels, emit_for_each_form
-from unpadded.backends.cpu.kernel.windows import Locate, Slice, windows
 from unpadded.backends.cpu.kernel.words import pair_rows
 from unpadded.backends.cpu.plan import KernelPlan
 from unpadded.backends.cpu.plan.fusion import MOST_STATEMENTS, Nest, Pass, Task, statements_in
@@ -139,10 +139,10 @@ class _Phase:
             return
         last, written = self.frame.tokens - 1, {statement.write for statement in nest.statements}
         following = (slot - 1).at_least(0) if self.is_descending else (slot + 1).at_most(last)
-        shape, found = windows(nest, self._locator(self._picks(following)), self.slice)
-        for access, window in found.items():
+        shape, found = footprints(nest, self._locator(self._picks(following)), self.slice)
+        for access, footprint in found.items():
             if self.plan.memory.places[access.array].keyed_by in ("token", "slot", "tile"):
-                window.prefetch(shape, for_writing=access in written)
+                footprint.prefetch(shape, for_writing=access in written)
 
     def _picks(self, slot: Value) -> _Picks:
         tables = self.frame.tables

@@ -59,11 +59,7 @@ class LanedLoop(NativeLoop):
         """A backward pass has to read what was saved in the order that it was written."""
         if not (order_of(in_plain_memory(saved[0]), nbytes)[1] > 1 if saved else self._is_narrow):
             return False
-        # A group has a slot for each token of its longest. That is no longer than any sequence of
-        # the group before, so all groups but the first take at most `tokens / LANES` slots.
-        if int(batch.lengths.max()) * LANES <= batch.tokens * (LANES // LEAST_BUSY_LANES - 1):
-            return True
-        slots = int(np.sort(batch.lengths)[::-LANES].sum())
+        slots = int(np.sort(batch.lengths)[::-LANES].sum())  # each group's longest
         return slots * LEAST_BUSY_LANES <= batch.tokens
 
 

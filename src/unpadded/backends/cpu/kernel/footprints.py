@@ -26,7 +26,7 @@ class Slice(NamedTuple):
     of: int
 
 
-class Window(NamedTuple):
+class Footprint(NamedTuple):
     """What one slice of a nest touches of an array in memory. Strides are in elements."""
 
     start: Value
@@ -40,9 +40,9 @@ class Window(NamedTuple):
                 (self.start + offset).prefetch(for_writing)
 
 
-def windows(
+def footprints(
     nest: Nest, locate: Locate, slice: Slice
-) -> tuple[tuple[int, ...], dict[Access, Window]]:
+) -> tuple[tuple[int, ...], dict[Access, Footprint]]:
     """With the shape of the slice."""
     outer, inner = cut(nest.shape, slice.of) or ((), ())
     shape, found = inner or (1,), {}
@@ -55,5 +55,5 @@ def windows(
             strides = access.layout.strides_over((*outer, *shape)) or ()
             offset = sum(map(Value.__mul__, digits, strides), access.layout.offset)
             itemsize = (access.array if isinstance(access.array, Node) else node).dtype.itemsize
-            found[access] = Window(row + offset * itemsize, strides[len(outer) :], itemsize)
+            found[access] = Footprint(row + offset * itemsize, strides[len(outer) :], itemsize)
     return shape, found
