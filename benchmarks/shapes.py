@@ -81,6 +81,17 @@ def delay_line(slots: int, few: int) -> Race:
     return {"ours": ours, "yardstick": yardstick}
 
 
+def comb(frame: Tensor, window: Tensor) -> tuple[Tensor, Tensor]:
+    y = frame + 0.7 * window[:, 0]
+    return y, torch.cat([window[:, 1:], y[:, None]], 1)
+
+
+def shifted_window(slots: int, few: int) -> Race:
+    frames = trainable(torch.randn(1, 20_000, 16))
+    ours, yardstick = (partial(_ys, comb, frames, torch.zeros(1, n, 16)) for n in (slots, few))
+    return {"ours": ours, "yardstick": yardstick}
+
+
 class ConvolutionalLSTM(nn.Module):
     def __init__(self, channels: int, side: int) -> None:
         super().__init__()
@@ -118,6 +129,7 @@ CASES: dict[str, tuple[Callable[[], Race], float]] = {
     "Delta rule, 2 x 256, 4 x 128 x 256": (partial(matrix, correct, 2, 256, 4, 128, 256), 2),
     "Delta rule, 1 x 1024, 24 x 64 x 64": (partial(matrix, correct, 1, 1024, 24, 64, 64), 2),
     "A delay line of 4,096": (partial(delay_line, 4096, 16), 2),
+    "A shifted window of 4,096 x 16": (partial(shifted_window, 4096, 16), 2),
     "Convolutional LSTM, 16 x 16 x 16": (partial(convolutional, 16, 16), 1 / 1.5),
     "Convolutional LSTM, 32 x 32 x 32": (partial(convolutional, 32, 32), 1 / 1.5),
 }

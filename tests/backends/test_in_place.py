@@ -4,7 +4,16 @@ import pytest
 import torch
 
 import unpadded as up
-from reference import assert_matches_reference, first_tokens, ragged, randn
+from reference import (
+    assert_close,
+    assert_matches_reference,
+    first_tokens,
+    map_leaves,
+    named_tensors,
+    one_at_a_time,
+    ragged,
+    randn,
+)
 from unpadded.backends.cpu.plan import KernelPlan
 
 SLOTS, WIDTH = 50, 3
@@ -50,7 +59,59 @@ def read_whole(x, line, at):
     return (line * x).sum(1), written(line, at, x)
 
 
-IN_PLACE = [echo, taps_after_the_write, indexed, two_writes_and_a_sum]
+def interpolated(x, line, at):
+    share = x.sigmoid()
+    y = share * read(line, at - 5) + (1 - share) * read(line, at - 6)
+    return y, written(line, at, y)
+
+
+def masked(x, line, at):
+    """The position leaves the buffer at both ends, where nothing is read or written."""
+    mask = (torch.arange(SLOTS) == at - 2)[..., None]
+    y = x + torch.where(mask, line, 0).sum(1, keepdim=True).tanh()
+    return y, torch.where(mask, y, line)
+
+
+def filled(x, line, at):
+    return x * read(line, at + 1), line.masked_fill((at == torch.arange(SLOTS))[..., None], 0.5)
+
+
+def along_a_later_axis(x, line, at):
+    rows, channels = torch.arange(len(x)), line.view(-1, WIDTH, SLOTS).clone()
+    channels[rows, :, at[:, 0] % SLOTS] = x[:, 0] + channels[rows, :, (at[:, 0] - 4) % SLOTS].sin()
+    return channels[rows, :, (at[:, 0] - 1) % SLOTS], channels.view_as(line)
+
+
+def prepended(x, line, at):
+    y = x + 0.7 * line[:, -1:].tanh() * line[:, 7::25].sum(1, keepdim=True)
+    return y, torch.cat([y, line[:, :-1]], 1)
+
+
+def appended_and_trimmed(x, line, at):
+    longer = torch.cat([line, x, x.cos()], 1)
+    return longer[:, 0] * longer[:, 9:12].sum(1), longer[:, 2:]
+
+
+def shifted_by_channel(x, line, at):
+    channels = line.view(-1, WIDTH, SLOTS)
+    y = x.mT * channels[..., :1].sin() + channels[:, 1:2, 3:4]
+    return y, torch.cat([channels[..., 1:], y], 2).view_as(line)
+
+
+def rolled_and_written(x, line, at):
+    line = written(line.roll(-1, 1), at, x)
+    return x * read(line, 3 * at), line
+
+
+def shifted_twice(x, line, at):
+    line = written(torch.cat([x, line[:, :-1]], 1), at, x.sin())
+    return read(line, at + 1), torch.cat([line[:, 2:], x, x], 1)
+
+
+IN_PLACE = [echo, taps_after_the_write, indexed, two_writes_and_a_sum, interpolated]
+IN_PLACE += [masked, filled, along_a_later_axis]
+SHIFTS = [prepended, appended_and_trimmed, shifted_by_channel, rolled_and_written]
+IN_PLACE += SHIFTS
 
 
 def as_step(update):
@@ -61,14 +122,11 @@ def as_step(update):
     return step
 
 
-def arguments():
-    return ragged(1, WIDTH, lengths=[9, 0, 70, 3]), (
-        randn(4, SLOTS, WIDTH),
-        torch.arange(4)[:, None],
-    )
+def arguments(lengths=(9, 0, 70, 3)):
+    return ragged(1, WIDTH, lengths=lengths), (randn(4, SLOTS, WIDTH), torch.arange(4)[:, None])
 
 
-@pytest.mark.parametrize("update", [*IN_PLACE, old_value_read_late, read_whole])
+@pytest.mark.parametrize("update", [*IN_PLACE, old_value_read_late, read_whole, shifted_twice])
 def test_values_and_gradients_match(update):
     assert_matches_reference(as_step(update), *arguments(), backend="native")
 
@@ -79,6 +137,23 @@ def test_no_statement_visits_the_whole_buffer(update):
     program = up.compile(as_step(update), first_tokens(xs, init), init).binding.executable.program
     for loop in (program.forward, program.backward((True, False, True)).loop):
         assert max(s.write.layout.size for s in KernelPlan(loop).statements) < SLOTS
+
+
+@pytest.mark.parametrize("update", SHIFTS)
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_shifted_buffer_returns_to_its_start_many_times(update, reverse):
+    xs, init = arguments(lengths=[SLOTS + 1, 3 * SLOTS + 7, SLOTS, SLOTS - 1])
+    assert_matches_reference(as_step(update), xs, init, backend="native", reverse=reverse)
+
+
+@pytest.mark.parametrize("update", [masked, along_a_later_axis, *SHIFTS])
+def test_a_frozen_step_matches(update):
+    step, (xs, init) = as_step(update), arguments()
+    x = first_tokens(xs, init)
+    frozen = up.compile(step, x, init).freeze()
+    actual = up.scan(frozen, xs, init), frozen(x, init)
+    expected = map_leaves(lambda t: t.detach(), (one_at_a_time(step, xs, init), step(x, init)))
+    assert_close(named_tensors(actual, "result"), named_tensors(expected, "result"))
 
 
 def test_a_position_that_is_saved_as_checked_keeps_the_gradient_in_place():
@@ -92,6 +167,16 @@ def test_a_position_that_is_saved_as_checked_keeps_the_gradient_in_place():
     program = up.compile(step, first_tokens(xs, init), init).binding.executable.program
     plan = KernelPlan(program.backward((True, False, True)).loop)
     assert max(s.write.layout.size for s in plan.statements) < SLOTS
+
+
+def test_a_long_buffer_is_not_replayed_for_the_sake_of_a_few_slots():
+    def step(x, line):
+        return x * line.gather(1, (x > 0) * 700), torch.cat([x, line[:, :-1]], 1)
+
+    xs, init = ragged(1, lengths=[9, 0, 70]), randn(3, 2000)
+    assert_matches_reference(step, xs, init, backend="native")
+    program = up.compile(step, first_tokens(xs, init), init).binding.executable.program
+    assert sum(node.size for node in program.forward.saved) == 1
 
 
 def test_the_last_of_two_writes_to_one_slot_wins():

@@ -49,24 +49,38 @@ def matrix_step(rng):
 
 
 def buffer_step(rng):
-    """As `matrix_step`."""
+    """As `matrix_step`. The slots lie along the first feature axis, or along the second."""
     slots, width = rng.choice((3, 7, 16, 33)), rng.choice((1, 1, 2, 5))
-    inputs, states = {"x0": (1, width)}, {"h0": (slots, width)}
+    axis = rng.choice((1, 1, 2))
+    order, skipped = (1, "") if axis == 1 else (-1, ":, ")
+    inputs, states = {"x0": (1, width)[::order]}, {"h0": (slots, width)[::order]}
     composer, versions, values = Composer(rng, inputs | states, {}), ["h0"], ["x0"]
     for _ in range(rng.randint(2, 8)):
         slot = rng.choice(("count", "token", "count + token", "count - 2", "3 * count"))
         if rng.random() < 0.2:
             slot = f"({rng.choice(values)}[:, 0, 0] > 0.137) + count"
         index = f"(({slot}) % {slots}).view(-1, 1, 1).expand_as(x0)"
-        rows, value = f"torch.arange(len(x0)), ({slot}) % {slots}", rng.choice(values)
+        rows, value = f"torch.arange(len(x0)), {skipped}({slot}) % {slots}", rng.choice(values)
+        mask = f"(torch.arange({slots}) == ({slot})[:, None]).unsqueeze({3 - axis})"
+        indices = rows.replace(" :,", " None,")
+        tap, pair = rng.randrange(slots), f"{value}, {value}.cos()"
         reads = (
-            f"({{a}}.gather(1, {index}) + {value}).tanh()",
-            f"{{a}}[{rows}][:, None] * {value}",
+            f"({{a}}.gather({axis}, {index}) + {value}).tanh()",
+            f"{{a}}[{rows}].unsqueeze({axis}) * {value}",
+            f"{{a}}.narrow({axis}, {tap}, 1) * {value}.sin()",
+            f"{{a}}[:, {skipped}{tap}::5].sum({axis}, keepdim=True).tanh()",
+            f"{{a}}[:, -1:, :1] + {value}",
+            f"torch.where({mask}, {{a}}, 0).sum({axis}, keepdim=True)",
         )
         writes = (
-            f"{{a}}.scatter(1, {index}, {value})",
-            f"{{a}}.scatter_add(1, {index}, {value})",
-            f"{{a}}.index_put(({rows}), {value}[:, 0])",
+            f"{{a}}.scatter({axis}, {index}, {value})",
+            f"{{a}}.scatter_add({axis}, {index}, {value})",
+            f"torch.ops.aten.index_put({{a}}, [{indices}], {value}.squeeze({axis}))",
+            f"torch.where({mask}, {value}, {{a}})",
+            f"{{a}}.slice_scatter({value}, {axis}, {tap}, {tap + 1})",
+            f"torch.cat([{value}, {{a}}[:, {skipped}:-1]], {axis})",
+            f"torch.cat([{{a}}, {pair}], {axis})[:, {skipped}2:]",
+            f"{{a}}.roll({rng.choice((-1, 1, 3))}, {axis})",
         )
         lines, made = rng.choice(((reads, values), (writes, versions)))
         assert composer.add_line(rng.choice(lines), rng.choice(versions[-1:] * 12 + versions))

@@ -4,7 +4,7 @@ can change, so every graph is well formed and in a normal form from the start.""
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, pairwise
 
 import torch
 from torch import Tensor
@@ -122,6 +122,12 @@ def part_edges(node: Node) -> list[int]:
     return [0, *accumulate(part.size // node.outer for part in node.args)]
 
 
+def part_windows(node: Node) -> list[Layout]:
+    """Where each part of a concat lies in it."""
+    edges = part_edges(node)
+    return [Layout.of([node.outer, b - a], [edges[-1], 1], a) for a, b in pairwise(edges)]
+
+
 def reduce(op: str, node: Node, outer: int, n: int, inner: int) -> Node:
     _verify(op in REDUCTIONS and node.size == outer * n * inner, op, (node,))
     if n == 0:
@@ -178,13 +184,14 @@ def as_overwrite(node: Node) -> tuple[Node, Node, Node, int] | None:
         return None
     if not node.args[1].is_map("check_index"):  # it was saved, and does not show where it is from
         return None
-    (base, *parts), origins = node.args[0].args, node.args[1].args[0]
+    parts, edges, origins = node.args[0].args, part_edges(node.args[0]), node.args[1].args[0]
     if not (origins.is_map("maximum") and origins.args[1].kind == "scatter"):
         return None
-    values, index = concat(parts), origins.args[1].args[1]
-    found = base, values, index, node.inner
-    if (base.size, values.size) != (node.size, index.size * node.inner):
+    index = origins.args[1].args[1]
+    if node.size not in edges or edges[-1] != node.size + index.size * node.inner:
         return None
+    base, values = concat(parts[: edges.index(node.size)]), concat(parts[edges.index(node.size) :])
+    found = base, values, index, node.inner
     # An index that the forward pass has checked and saved is not checked again.
     unchecked = {check_index(index, base.size // node.inner): index}
     return found if substitute([overwrite(*found)], unchecked) == [node] else None

@@ -104,6 +104,15 @@ def common_shape(*shapes: Sequence[int]) -> tuple[int, ...] | None:
     return tuple(outer // inner for outer, inner in pairs)
 
 
+def cut(shape: Sequence[int], count: int) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
+    """The axes that tell so many equal runs of `shape` apart, and the axes of each run."""
+    size = math.prod(shape)
+    if size % count or (finer := common_shape(shape, (count, size // count))) is None:
+        return None
+    lead = next(at for at in range(len(finer) + 1) if math.prod(finer[:at]) == count)
+    return finer[:lead], finer[lead:]
+
+
 def _digits(number: int, bases: Sequence[int]) -> list[int]:
     digits = []
     for place in row_major(bases):

@@ -17,6 +17,7 @@ no batch axis, so no batch size is ever compiled in. Equal nodes are the same ob
 | `scatter`  | values, index | `scatter`     | `values` reduced into the rows `index`          |
 | `pool`     | source        | `op`          | reduced along a ragged axis                     |
 | `opaque`   | any           | `function`    | any torch op, on values outside the loop        |
+| `shift`    | base, parts   | `shift`       | a `concat` in place, which only a plan makes    |
 
 A `contract` may be *widening*: its operands are bfloat16 or bytes, and its sums float32 or int32.
 
@@ -49,6 +50,7 @@ Kind: TypeAlias = Literal[
     "scatter",
     "pool",
     "opaque",
+    "shift",
 ]
 
 
@@ -81,6 +83,13 @@ class Scatter(NamedTuple):
     inner: int
 
 
+class Shift(NamedTuple):
+    """Element `i` is element `i + by` of the base, unless it is in the window of a part."""
+
+    by: int
+    windows: tuple[Layout, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Opaque:
     """A torch function that is linear in its first `linear_arguments`."""
@@ -90,7 +99,7 @@ class Opaque:
     linear_arguments: int = 0
 
 
-Attr: TypeAlias = str | float | bytes | Layout | Contraction | Reduction | Scatter | Opaque
+Attr: TypeAlias = str | float | bytes | Layout | Contraction | Reduction | Scatter | Shift | Opaque
 A = TypeVar("A")
 
 
@@ -125,6 +134,7 @@ class Node:
     reduction = _AttrOf[Reduction]("reduce")
     contraction = _AttrOf[Contraction]("contract")
     scatter = _AttrOf[Scatter]("scatter")
+    shift = _AttrOf[Shift]("shift")
     function = _AttrOf[Opaque]("opaque")
 
     @property

@@ -45,6 +45,14 @@ def _add(a: Node, b: Node) -> Node:
     padded = [n for n in (a, b) if n.kind == "concat" and any(part.is_zero for part in n.args)]
     if not padded or any(n.kind == "concat" and n.outer != padded[0].outer for n in (a, b)):
         return build.apply("add", a, b)
+    # Scatters stay whole and outermost, where they can add to their few rows in place.
+    other, scatters = b if a is padded[0] else a, list[Node]()
+    while other.is_map("add") and other.args[1].kind == "scatter":
+        other, scatters = other.args[0], [other.args[1], *scatters]
+    if other.kind == "scatter":
+        return reduce(partial(build.apply, "add"), [other, *scatters], padded[0])
+    if scatters:
+        return reduce(partial(build.apply, "add"), scatters, _add(other, padded[0]))
     outer = padded[0].outer
     edges = sorted({edge for n in (a, b) if n.kind == "concat" for edge in build.part_edges(n)})
     parts = [

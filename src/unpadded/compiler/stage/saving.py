@@ -7,6 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 
 from unpadded.compiler.ir import Node, Rate, ancestors
 from unpadded.compiler.ir.maps import TRANSCENDENTAL
+from unpadded.compiler.stage.loop import DWARFS
 from unpadded.compiler.stage.min_cut import SINK, SOURCE, source_side
 
 # Rough times for one element, in units of one addition.
@@ -28,7 +29,9 @@ def choose_saved(
     if large:
         others = _cheapest_cut(outputs, gradients, widest, large)
         rest = sum(node.nbytes for node in others if node not in large)
-        if rest * _WORTH_REPLAYING < sum(node.nbytes for node in saved):
+        # A replay visits all of a state, which a few saved slots of it would not repay.
+        least = max(rest * _WORTH_REPLAYING, min(state.nbytes for state in large) // DWARFS)
+        if least < sum(node.nbytes for node in saved):
             return others, {node: large[node] for node in others if node in large}
     return saved, {}
 

@@ -11,6 +11,7 @@ from unpadded.backends.cpu.codegen import INT, POINTER, RANGE_BODY, TYPES, Funct
 from unpadded.backends.cpu.kernel.frame import Frame, Header, Progress, Span, Status, Workspace
 from unpadded.backends.cpu.kernel.phases import emit_phase, starts_itself, total_buffer
 from unpadded.backends.cpu.kernel.segments import emit_segments, run_segments
+from unpadded.backends.cpu.kernel.shifts import start_state, state_in
 from unpadded.backends.cpu.kernel.weights import pack_weights
 from unpadded.backends.cpu.plan import SEGMENT_ROWS, STEP_ROWS, KernelPlan
 from unpadded.backends.cpu.plan.statements import KernelPhase, Result
@@ -89,7 +90,10 @@ class Kernel:
                 continue
             first, last = frame.tensor(state), frame.tensor(Result("state", at))
             with frame.f.loop(frame.sequences) as sequence:
-                own, offset = frame.buffer(place) + sequence * place.pitch, sequence * state.nbytes
+                row = frame.buffer(place) + sequence * place.pitch
+                if is_first:
+                    start_state(row, place, state.nbytes)
+                own, offset = state_in(row, place), sequence * state.nbytes
                 ends = (own, first + offset) if is_first else (last + offset, own)
                 frame.f.copy(*ends, state.nbytes)
 

@@ -8,10 +8,9 @@ from typing import NamedTuple
 from unpadded.backends.cpu.codegen import Value
 from unpadded.backends.cpu.plan.fusion import Nest
 from unpadded.backends.cpu.plan.memory import CACHE_LINE
-from unpadded.backends.cpu.plan.slices import cut
 from unpadded.backends.cpu.plan.statements import Access, Result
 from unpadded.compiler.ir import Layout, Node
-from unpadded.compiler.ir.layout import row_major
+from unpadded.compiler.ir.layout import cut, row_major
 
 # The start of an array's row, or None if the array is never in memory.
 Locate = Callable[[Node | Result], Value | None]

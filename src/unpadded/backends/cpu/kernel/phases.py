@@ -11,6 +11,7 @@ from unpadded.backends.cpu.codegen import BFLOAT16, INT, POINTER, TYPES, Functio
 from unpadded.backends.cpu.kernel.footprints import Locate, Slice, footprints
 from unpadded.backends.cpu.kernel.frame import Frame, Header, Span, Workspace
 from unpadded.backends.cpu.kernel.nests import emit_nest, start_reduction
+from unpadded.backends.cpu.kernel.shifts import move_state, state_in
 from unpadded.backends.cpu.kernel.weights import Panels, emit_for_each_form
 from unpadded.backends.cpu.kernel.words import pair_rows
 from unpadded.backends.cpu.plan import KernelPlan
@@ -118,9 +119,16 @@ class _Phase:
                 first, length = self._span(axis, picks) if axis else (0, 1)
                 with f.loop(length) as position:
                     for nest in nests:
+                        self._move_states(nest, picks)
                         locate = self._locator(picks, first, position)
                         self._start_reductions(nest, locate, ["reduce", "scatter"])
                         emit_nest(f, nest, locate, progress, self.slice)
+
+    def _move_states(self, nest: Nest, picks: _Picks) -> None:
+        for node in (statement.node for statement in nest.statements if statement.moves_state):
+            place = self.plan.memory.places[node]
+            row = self.frame.buffer(place) + picks["sequence"] * place.pitch
+            move_state(self.f, row, place, node.nbytes)
 
     def _start_reductions(self, nest: Nest, locate: Locate, kinds: Sequence[str]) -> None:
         """The first slice of a bundle starts what they all reduce into."""
@@ -177,7 +185,7 @@ class _Phase:
                 row = position + (first if place.region == "tensor" else row * frame.longest_axis)
             offset = (row + place.rows_ahead) * place.pitch
             if not place.slice_bytes:
-                return frame.buffer(place, self.part) + offset
+                return state_in(frame.buffer(place, self.part) + offset, place)
             # Where the whole row would start, if the other slices were there too.
             offset = self.rows.slice * -place.slice_bytes + offset
             return frame.buffer(place, self.rows.thread) + offset

@@ -75,7 +75,9 @@ class KernelPlan:
         # What is saved lies in the order of the schedule, so both passes must have the same one.
         is_large = self.replayed or (not loop.saved and large_states(loop))
         self.is_by_segment = bool(is_large) and lanes == 1  # widening makes any state look large
-        loop = normalize(loop if self.replayed else in_place(loop))
+        loop = normalize(
+            loop if self.replayed else in_place(loop, lanes == 1 and not is_single_step)
+        )
         loop, self.folded = fold_weights(loop) if is_packed else (loop, [])
         loop, self.phases, self.statements, slicing = self._staged(loop, len(loop.states) - own)
         self.slices, self.bundles = slicing
@@ -151,7 +153,7 @@ def _stage(
     loop: Loop, is_worth_moving: Callable[[Node], bool], most: int = 0, replayed: int = 0
 ) -> _Staged:
     states = set(loop.states)  # whose memory the next step overwrites
-    readers = (node for node in loop.work if states.intersection(map(updated_state, node.args)))
+    readers = (n for n in loop.work if any(updated_state(a.base) in states for a in n.args))
     phases = loop.phases(is_worth_moving, most, readers)
     found = statements(loop, phases, replayed, most)
     return _Staged(loop, phases, [statement for statement in found if statement.node.size])

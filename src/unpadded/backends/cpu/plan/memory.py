@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 from unpadded.backends.cpu.plan.fusion import Task
-from unpadded.backends.cpu.plan.in_place import is_update, updated_state
+from unpadded.backends.cpu.plan.in_place import distance_moved, is_update, updated_state
 from unpadded.backends.cpu.plan.lanes import LENGTHS, TIME
 from unpadded.backends.cpu.plan.replay import Replayed
 from unpadded.backends.cpu.plan.statements import KernelPhase, Result, Statement
@@ -28,7 +28,8 @@ class Place(NamedTuple):
     of the pitches of the buffers before it that have the same index.
 
     With a `ragged_axis`, a row of the index is itself a run of rows, one for each position. With
-    `slice_bytes`, it holds only the slice at hand, and each thread has its own.
+    `slice_bytes`, it holds only the slice at hand, and each thread has its own. A state that
+    `moves_by` some bytes at each step has room for that, and its row opens with its present offset.
     """
 
     region: Region
@@ -38,6 +39,7 @@ class Place(NamedTuple):
     ragged_axis: int = 0
     slice_bytes: int = 0
     rows_ahead: int = 0  # of the row that the index picks
+    moves_by: int = 0
 
 
 def pitch_of(nbytes: int) -> int:
@@ -75,8 +77,12 @@ class Memory:
         self.row_bytes: dict[tuple[Region, Index], int] = defaultdict(int)
 
         for at, state in enumerate(loop.states):
+            if moves_by := distance_moved(loop.next_states[at]):
+                room = round_up(CACHE_LINE + 2 * state.nbytes + abs(moves_by), CACHE_LINE)
+                place = self.allocate("states", "sequence", room)
+                self.places[Result("state", at)] = place._replace(moves_by=moves_by)
             # Whole cache lines, or two threads would fight over one at every step.
-            if state.nbytes % CACHE_LINE and lanes == 1:
+            elif state.nbytes % CACHE_LINE and lanes == 1:
                 place = self.allocate("states", "sequence", round_up(state.nbytes, CACHE_LINE))
                 self.places[Result("state", at)] = place
             else:

@@ -157,6 +157,10 @@ def _fit_arguments(node: Node) -> Node:
         return build.with_args(
             node, [_fitted(p, (node.outer, p.size // node.outer)) for p in node.args]
         )
+    if node.kind == "shift":
+        (base, *rest), windows = node.args, node.shift.windows
+        parts = [_fitted(part, window.shape) for part, window in zip(rest, windows, strict=False)]
+        return build.with_args(node, [base, *parts, *rest[len(parts) :]])
     if node.kind == "map":
         shape: tuple[int, ...] = (node.size,)
         args = []

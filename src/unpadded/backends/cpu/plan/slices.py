@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from unpadded.backends.cpu.plan.statements import Access, Statement
 from unpadded.compiler.ir import Layout, Node, build
-from unpadded.compiler.ir.layout import common_shape
+from unpadded.compiler.ir.layout import common_shape, cut
 from unpadded.compiler.stage import Loop
 
 _BEST_BYTES, _LEAST_BYTES = 2**13, 2**10  # of a slice of the largest state
@@ -60,15 +60,6 @@ def with_partial_reductions(loop: Loop, count: int, most: int) -> Loop:
     return loop.rewritten(partial(build.rewrite, rule=rule))
 
 
-def cut(shape: Sequence[int], count: int) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
-    """The axes that tell so many slices of a loop nest apart, and the axes of each slice."""
-    size = math.prod(shape)
-    if size % count or (finer := common_shape(shape, (count, size // count))) is None:
-        return None
-    lead = next(at for at in range(len(finer) + 1) if math.prod(finer[:at]) == count)
-    return finer[:lead], finer[lead:]
-
-
 def outgoing_reductions(statements: Sequence[Statement]) -> set[Node]:
     """Those in the steps that no step reads, so that they need not be complete until the end."""
     stepped = [statement for statement in statements if statement.phase.is_stepped]
@@ -96,7 +87,7 @@ def stay_apart(statements: Sequence[Statement], states: Sequence[Node], slicing:
         return starts == Layout.of([count], [size // count]) and 0 <= low <= high < size // count
 
     for statement in stepped:
-        if statement.op in ("contract", "gather", "scatter"):
+        if statement.op in ("contract", "gather", "scatter") or statement.moves_state:
             return False
         if not cut(shape := statement.shape, slicing.slices):
             return False

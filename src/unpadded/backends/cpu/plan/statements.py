@@ -54,6 +54,7 @@ class Statement:
     reduction: str | None = None
     follows: Node | None = None  # a value that must be read before this is written
     waits_for: Sequence[Node] = ()  # values that must be complete before any of this is written
+    moves_state: bool = False  # whether the start of the state that it writes moves first
 
     @property
     def is_product(self) -> bool:
@@ -151,10 +152,15 @@ def _statements_of(node: Node, phase: KernelPhase) -> Iterator[Statement]:
         case "pool":
             yield Statement(node, phase, "copy", reads, _whole(node, node), node.op)
         case "concat":
-            outer, edges = node.outer, build.part_edges(node)
-            for read, start, stop in zip(reads, edges, edges[1:], strict=False):
-                write = Access(node, Layout.of([outer, stop - start], [edges[-1], 1], start))
-                yield Statement(node, phase, "copy", [read], write)
+            for read, window in zip(reads, build.part_windows(node), strict=True):
+                yield Statement(node, phase, "copy", [read], Access(node, window))
+        case "shift":
+            by, windows = node.shift
+            waits_for = [node.args[0], *node.args[1 + len(windows) :]]
+            for read, window in zip(reads[1:], windows, strict=False):
+                part = Statement(node, phase, "copy", [read], Access(node, window))
+                yield replace(part, waits_for=waits_for, moves_state=bool(by))
+                waits_for, by = [node], 0
         case "gather":
             index, within_row = _indexed(node.args[1], node.inner)
             reads = [Access(node.args[0], within_row), index]
