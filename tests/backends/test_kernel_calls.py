@@ -179,3 +179,20 @@ def test_a_large_result_asks_for_huge_pages():
     (flags,) = (flags for start, stop, flags in areas if int(start, 16) <= middle < int(stop, 16))
     assert "hg" in flags.split()
     assert (ys == 2).all()
+
+
+@pytest.mark.parametrize("odd_row", [None, 0, 1, 12])
+@pytest.mark.parametrize("odd_column", [0, 36])
+def test_sequences_share_a_product_only_from_the_very_same_state(odd_row, odd_column):
+    cell, xs, _ = cell_and_inputs(LSTM, 5, 37, [4] * 13, torch.float64)
+    h, c = torch.randn(2, 1, 37, dtype=torch.float64).repeat(1, 13, 1)
+    if odd_row is not None:
+        h[odd_row, odd_column] += 1
+    assert_matches_reference(cell, xs, (h.requires_grad_(), c), backend="native")
+
+
+def test_a_shared_product_of_zeros_keeps_a_weight_that_is_not_a_number():
+    cell, xs, init = cell_and_inputs(LSTM, 5, 8, [1] * 60)
+    cell.hh.weight.data[3, 0] = torch.inf
+    ys = up.scan(cell, xs, init, backend="native")[0].values
+    assert torch.equal(ys.isnan(), (torch.arange(8) == 3).expand(60, 8))

@@ -9,7 +9,9 @@ import torch
 
 from unpadded.backends.cpu.codegen import INT, POINTER, RANGE_BODY, TYPES, Function, Module, Value
 from unpadded.backends.cpu.kernel.frame import Frame, Header, Progress, Span, Status, Workspace
-from unpadded.backends.cpu.kernel.phases import emit_phase, starts_itself, total_buffer
+from unpadded.backends.cpu.kernel.phases import emit_phase
+from unpadded.backends.cpu.kernel.products import starts_itself
+from unpadded.backends.cpu.kernel.rows import total_buffer
 from unpadded.backends.cpu.kernel.segments import emit_segments, run_segments
 from unpadded.backends.cpu.kernel.shifts import start_state, state_in
 from unpadded.backends.cpu.kernel.weights import pack_weights

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
@@ -11,8 +11,12 @@ from typing import NamedTuple, TypeAlias
 from unpadded.backends.cpu.plan.statements import Statement
 from unpadded.compiler.ir import Node
 from unpadded.compiler.ir.layout import common_shape
+from unpadded.compiler.ir.maps import TRANSCENDENTAL
 
 MOST_STATEMENTS = 400  # in a task or a function, since LLVM's time grows faster than their size
+# More in one nest run out of registers, and wait for each other. But what passes between two nests
+# has to be long enough to repay a loop, and short enough to stay in the first cache.
+_MOST_TRANSCENDENTALS, _SIZES_TO_SPLIT = 2, range(32, 2**10 + 1)
 
 
 @dataclass(eq=False)
@@ -105,10 +109,12 @@ def _nests(statements: list[Statement], needs: _Needs, needed_by: _Needs) -> lis
     shapes: list[tuple[int, ...]] = []
     domains: list[int] = []
     places: dict[Statement, int] = {}
+    slow = {s for s in statements if s.op in TRANSCENDENTAL and s.node.size in _SIZES_TO_SPLIT}
 
     def join(statement: Statement, candidates: range) -> bool:
         shape = statement.shape
-        for at in candidates:
+        taken = Counter(map(places.get, slow if statement in slow else ()))
+        for at in (at for at in candidates if taken[at] < _MOST_TRANSCENDENTALS):
             is_alike = (math.prod(shapes[at]), domains[at]) == (math.prod(shape), statement.domain)
             if is_alike and (shared := common_shape(shapes[at], shape)) is not None:
                 shapes[at], places[statement] = shared, at
