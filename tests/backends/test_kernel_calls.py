@@ -18,7 +18,7 @@ from backends.harness import (
 )
 from benchmarks.cells import GRUD, LSTM, DeltaNet, ElmanLM, LayerNormLSTM
 from reference import assert_close, assert_matches_reference, ragged
-from unpadded.backends.cpu import buffers, native, tensors
+from unpadded.backends.cpu import buffers, launch, native
 from unpadded.backends.cpu.kernel import phases
 from unpadded.backends.cpu.kernel.frame import Status
 from unpadded.backends.cpu.plan import fusion
@@ -125,7 +125,7 @@ def fence_in(monkeypatch, fences):
     def fenced(loop, batch, inputs, *others):
         inputs = [fences.copy(tensor) for tensor in inputs]
         with monkeypatch.context() as patch:
-            patch.setattr(tensors, "empty_on_cpu", empty)
+            patch.setattr(launch, "empty_on_cpu", empty)
             return call(loop, batch, inputs, *others)
 
     monkeypatch.setattr(native.NativeLoop, "__call__", fenced)

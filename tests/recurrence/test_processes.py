@@ -21,6 +21,7 @@ from backends.harness import cell_and_inputs, needs_posix, threads, train_native
 from benchmarks.cells import LSTM
 from reference import assert_close, assert_matches_reference, ragged, randn
 from unpadded.backends.cpu import buffers, native
+from unpadded.backends.cpu.kernel.frame import Status
 from unpadded.compiler.record import rows
 from unpadded.compiler.record.observer import Observer
 from unpadded.steps import compiling
@@ -151,7 +152,7 @@ def test_ctrl_c_stops_a_long_scan_at_its_first_pause(monkeypatch):
             up.scan(step, xs, init)
     finally:
         signal.signal(signal.SIGINT, usual)
-    assert statuses == [native.Status.PAUSED]
+    assert statuses == [Status.PAUSED]
     assert_matches_reference(step, xs[:, :5], init, backend="native")
 
 

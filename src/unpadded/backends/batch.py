@@ -16,6 +16,8 @@ from unpadded.compiler.ir.evaluate import Rows
 from unpadded.compiler.stage import Loop, Phase
 
 IndexArray = NDArray[np.int64]
+Shapes = Sequence[tuple[int, ...]]
+Outcome = tuple[list[Tensor], list[Tensor]]  # a loop's results, and what it has saved
 
 
 class SortedAxis(NamedTuple):
@@ -108,12 +110,8 @@ class Runner(Protocol):
     phases: Mapping[Node, Phase]
 
     def __call__(
-        self,
-        batch: Batch,
-        inputs: Sequence[Tensor],
-        shapes: Sequence[Sequence[int]],
-        saved: Sequence[Tensor],
-    ) -> tuple[list[Tensor], list[Tensor]]:
+        self, batch: Batch, inputs: Sequence[Tensor], shapes: Shapes, saved: Sequence[Tensor]
+    ) -> Outcome:
         """The loop's results as new tensors of `shapes`, and what it saves for the backward."""
 
     def source(self) -> str:

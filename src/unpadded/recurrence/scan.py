@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from unpadded._torch import is_any_autocast_enabled, is_profiling
 from unpadded._tracing import is_dynamo_compiling, is_graphing, whole
 from unpadded.compiler.record import Arguments, is_intercepting
+from unpadded.recurrence import warm
 from unpadded.recurrence.call import Call
 from unpadded.recurrence.checkpoint import in_chunks, run_eagerly_twice, without_empty_sequences
 from unpadded.recurrence.in_graph import scan_for_export, scan_under_dynamo
@@ -78,19 +80,21 @@ def scan(
     """
     if checkpoint is not None and (type(checkpoint) is not int or checkpoint < 1):
         raise ValueError(f"checkpoint must be a positive number of steps, not {checkpoint!r}.")
+    key = None
     if is_graphing():
         options = {"reverse": reverse, "level": level, "checkpoint": checkpoint, "backend": backend}
         if result := _in_a_graph(step, xs, init, static, options):
             return result
-    if (
-        type(step) is FrozenStep
-        and (level, backend) == (-1, "auto")
-        and not is_any_autocast_enabled()
-    ):
-        return _scan_by_form(step, xs, init, static, bool(reverse))
+    elif level == -1 and not is_any_autocast_enabled():
+        if type(step) is FrozenStep and backend == "auto":
+            return _scan_by_form(step, xs, init, static, bool(reverse))
+        if static is None and checkpoint is None and type(level) is int:
+            key, parts = warm.key_and_leaves(xs, init, bool(reverse))
+            if (form := warm.forms.get(key)) and (result := form.run(step, backend, *parts)):
+                return result
     call = Call(step, xs, init, static, reverse, level)
     if not is_any_autocast_enabled():
-        return call.result(*_run(call, call.leaves, checkpoint, backend))
+        return call.result(*_run(call, call.leaves, checkpoint, backend, key))
     with in_full_precision(call.step, call.leaves) as leaves:
         return call.result(*_run(call, leaves, checkpoint, backend))
 
@@ -105,7 +109,9 @@ def _in_a_graph(
     return trace(step, xs, init, static, options)  # type: ignore[no-any-return]
 
 
-def _run(call: Call, leaves: Arguments[Any], checkpoint: int | None, backend: str) -> Results:
+def _run(
+    call: Call, leaves: Arguments[Any], checkpoint: int | None, backend: str, key: Hashable = None
+) -> Results:
     step, batch = call.step, call.batch
     if type(step.function) is FrozenStep:
         return _run_frozen(step.function.runner, call, leaves, backend)
@@ -118,6 +124,8 @@ def _run(call: Call, leaves: Arguments[Any], checkpoint: int | None, backend: st
             return in_chunks(partial(compiled.run, recomputes=True), checkpoint, batch, leaves)
         if leaves.statics:
             return without_empty_sequences(compiled.run, batch, leaves)
+        if key:
+            warm.remember(key, call, compiled)
         return compiled.run(batch, leaves)
     label = (
         torch.profiler.record_function if is_profiling() and not is_intercepting() else nullcontext

@@ -85,11 +85,7 @@ def _forward(
     compiled: Compiled, backend: str, batch: Batch, inputs: Tensors
 ) -> tuple[list[Tensor], list[Tensor]]:
     executable = compiled.binding.executable
-    states = len(executable.program.states)
-    shapes = [
-        (batch.sequences if at < states else batch.tokens, *features)
-        for at, features in enumerate(executable.features)
-    ]
+    shapes = executable.result_shapes(batch)
     return _launch(compiled, executable.forward(backend), batch, inputs, shapes, ())
 
 

@@ -25,7 +25,7 @@ from unpadded.steps.eager import run_first_step
 from unpadded.steps.executable import Binding
 from unpadded.steps.flat_step import FlatStep
 from unpadded.steps.reach import Guard, kind_of, walk
-from unpadded.steps.search import Entry, LazyModule, NeedsRealCall, Search, Unbound, store
+from unpadded.steps.search import Answer, Entry, LazyModule, NeedsRealCall, Search, Unbound, store
 from unpadded.steps.signature import sample_of
 
 MAX_KEYS, MAX_ENTRIES = 256, 64
@@ -45,13 +45,9 @@ def look_up(
 
     With `keeps_effects`, a step that stores its results is refused. Otherwise it stores nothing.
     """
-    key = weakref.ref(kind_of(step.function)), signature
-    entry, objects, numbers = _match(key, step.function)
-    answer: Any = entry.answers.get((numbers, keeps_effects)) if entry else None
-    if type(answer) is Unbound:
-        executable, places, others = answer
-        return Binding(executable, [*map(objects.__getitem__, places)], *others)
+    answer: Any = recall(step.function, signature, keeps_effects)
     if answer is None or (is_set_up and type(answer) is NeedsRealCall):
+        key = _key(step.function, signature)
         try:
             with compiling():
                 match = _match(key, step.function)  # anew: another thread may have held the lock
@@ -74,14 +70,28 @@ def look_up(
     return answer  # type: ignore[no-any-return]
 
 
+def recall(function: Any, signature: Hashable, keeps_effects: bool) -> Answer | None:
+    """What the guard can answer, without running the step."""
+    entry, objects, numbers = _match(_key(function, signature), function)
+    answer: Any = entry.answers.get((numbers, keeps_effects)) if entry else None
+    if type(answer) is Unbound:
+        executable, places, others = answer
+        return Binding(executable, [*map(objects.__getitem__, places)], *others)
+    return answer  # type: ignore[no-any-return]
+
+
 def guard_and_values(function: Any) -> tuple[Guard, list[Tensor], bytes]:
     """The guard that a step passes, with the tensors and the numbers that it can reach."""
-    key = weakref.ref(kind_of(function)), None
+    key = _key(function, None)
     entry, objects, numbers = _match(key, function)
     if entry is None:
         entry, objects, numbers = Entry.of(walk(function))
         _replace(key, None, entry)
     return entry.guard, [value for value in objects if issubclass(type(value), Tensor)], numbers
+
+
+def _key(function: Any, signature: Hashable) -> Hashable:
+    return weakref.ref(kind_of(function)), signature
 
 
 def _match(key: Hashable, function: Any) -> tuple[Entry | None, list[Any], bytes]:

@@ -23,7 +23,7 @@ from unpadded.steps.autograd import run_differentiably
 from unpadded.steps.cache import look_up
 from unpadded.steps.eager import Results, run_eagerly, run_first_step
 from unpadded.steps.executable import Binding, resolve_backend
-from unpadded.steps.flat_step import FlatStep, single_step_call
+from unpadded.steps.flat_step import FlatStep, Step, single_step_call
 from unpadded.steps.freezing import frozen_program
 from unpadded.steps.frozen import FrozenStep
 from unpadded.steps.padding import NeedsPadding, Padding
@@ -171,16 +171,21 @@ class CompiledStep:
         return results
 
 
+def unwrapped(step: Step, backend: str) -> tuple[Step, Pinned | None, str, bool]:
+    """The step to look up, what pins it, the backend that is meant, and `keeps_effects`."""
+    pinned = None
+    if type(held := step) is CompiledStep:  # whose private copy is then the step
+        step, pinned = held.__wrapped__, held.pinned
+        backend = held.requested if backend == "auto" else backend
+    backend = resolve_backend(backend)
+    return step, pinned, backend, backend == "auto" and not pinned
+
+
 def compiled_step_for(
     step: FlatStep, batch: Batch, leaves: Arguments[Any], backend: str
 ) -> CompiledStep | Refusal | None:
     """Or why it has none. `None` is for a call that is eager and has nothing to explain."""
-    pinned = None
-    if type(held := step.function) is CompiledStep:  # whose private copy is then the step
-        step.function, pinned = held.__wrapped__, held.pinned
-        backend = held.requested if backend == "auto" else backend
-    backend = resolve_backend(backend)
-    keeps_effects = backend == "auto" and not pinned
+    step.function, pinned, backend, keeps_effects = unwrapped(step.function, backend)
     # A scan within a step that is being recorded becomes part of that step.
     if backend == "eager" or batch.tokens == 0 or is_intercepting():
         answer: Any = None

@@ -14,7 +14,7 @@ from torch import Tensor
 from unpadded import _torch
 from unpadded._cached import cached
 from unpadded._tree import Tree
-from unpadded.backends.batch import Runner
+from unpadded.backends.batch import Batch, Runner, Shapes
 from unpadded.backends.torch_ops import TorchLoop
 from unpadded.backends.triton import TritonLoop
 from unpadded.compiler.ir import Node
@@ -80,6 +80,19 @@ class Executable:
     _backwards: dict[tuple[bool, ...], Backward] = field(default_factory=dict)
     _searches: dict[int, Any] = field(default_factory=dict)  # by the rows of their largest table
     _siblings: dict[str, Executable] = field(default_factory=dict)  # by their precision
+    launches: dict[Hashable, Any] = field(default_factory=dict, init=False)  # by a call's form
+
+    @cached
+    def is_direct(self) -> bool:
+        """Whether its loop takes just the step's arguments and tensors, and gives its results."""
+        return self.boundary.is_direct and not (self.trace.derived or self.trace.error_flag)
+
+    def result_shapes(self, batch: Batch) -> Shapes:
+        states = len(self.program.states)
+        return [
+            (batch.sequences if at < states else batch.tokens, *features)
+            for at, features in enumerate(self.features)
+        ]
 
     def in_precision(self, precision: str) -> Executable:
         self._siblings.setdefault(self.program.precision, self)

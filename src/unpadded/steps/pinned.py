@@ -50,12 +50,15 @@ class Pinned:
     def look_up(
         self, step: FlatStep, signature: Hashable, batch: Batch, leaves: Arguments[Any]
     ) -> Binding | Refusal | None:
-        binding, traits = self._bindings.get(signature, (None, None))
-        if binding and traits == self._traits(binding):
+        if binding := self.recall(signature):
             return binding
         self.interface.matched(step.trees, leaves)
         answer = look_up(step, signature, batch, leaves, keeps_effects=False)
         return self._keep(signature, answer) if isinstance(answer, Binding) else answer
+
+    def recall(self, signature: Hashable) -> Binding | None:
+        binding, traits = self._bindings.get(signature, (None, None))
+        return binding if binding and traits == self._traits(binding) else None
 
     def for_inference(self) -> Binding:
         """With the tensors that the step has now, and with nothing rounded yet."""

@@ -20,6 +20,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from unpadded._torch import empty_on_cpu
+
 MAX_KEPT_BYTES = 256 * 2**20
 _MAX_KEPT_BUFFERS = 16
 _LEAST_LENT_BYTES = 2**17  # malloc itself keeps smaller blocks at hand
@@ -63,7 +65,7 @@ def give_back(buffer: Buffer) -> None:
 def lend(nbytes: int) -> Tensor:
     """A tensor of bytes, whose memory is taken back when the last use of it is gone."""
     if nbytes < _LEAST_LENT_BYTES:
-        return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+        return empty_on_cpu((nbytes,), (1,), torch.uint8)
     buffer = take(nbytes)
     lent = buffer.array[:nbytes]
     weakref.finalize(lent, give_back, buffer).atexit = False

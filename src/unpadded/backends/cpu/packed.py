@@ -11,6 +11,7 @@ from torch import Tensor
 from unpadded.backends.batch import Batch
 from unpadded.backends.cpu import buffers
 from unpadded.backends.cpu.kernel.frame import Header
+from unpadded.backends.cpu.launch import run_to_the_end
 from unpadded.backends.cpu.native import NativeLoop
 from unpadded.backends.cpu.panels import with_panels
 from unpadded.backends.cpu.plan import KernelPlan
@@ -46,9 +47,9 @@ class PackedLoop(NativeLoop):
         """Runs batches like this one on the calling thread, from the addresses of the inputs into
         the results. It checks nothing, and the loop may have no prologue."""
         tensors = len(self._plan.memory.tensors)
-        blank, sized = self.frame(batch, ALONE, [0] * tensors)
+        unfilled = self.frame(batch, ALONE)
+        (blank, sized), nbytes = unfilled.filled(batch, [0] * tensors), unfilled.workspace_bytes
         buffers.give_back(sized)
-        nbytes = self._workspace.nbytes(batch.sequences, batch.tokens, 0, 1)
         weights = [weight.data_ptr() for weight in self.weights]
         # The workspace, the owners and the round end the header, and the tensors follow them.
         fill, start = struct.Struct(f"{3 + tensors}q").pack_into, 8 * Header.WORKSPACE
@@ -63,7 +64,7 @@ class PackedLoop(NativeLoop):
                 workspace = buffers.take(nbytes)
             frame, outputs = blank[:], map(address_of, results)
             fill(frame, start, workspace.address, 0, next(rounds), *inputs, *weights, *outputs)
-            self._launch(frame)
+            run_to_the_end(self._kernel, frame)
             workspaces.append(workspace)
 
         return launch

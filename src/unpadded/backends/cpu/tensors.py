@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unpadded._torch import empty_on_cpu, overrides_ops
-from unpadded.backends.batch import Batch, count_of
-from unpadded.backends.cpu.buffers import LEAST_HUGE_BYTES, advise_huge_pages
+from unpadded._torch import overrides_ops
+from unpadded.backends.batch import Batch, Shapes, count_of
 from unpadded.backends.cpu.plan import KernelPlan
 from unpadded.backends.cpu.plan.memory import totals_in_order
 from unpadded.backends.invariants import Invariants
 from unpadded.compiler.ir import Node, Rate
 from unpadded.compiler.ir.layout import row_major
 
-Shapes = Sequence[Sequence[int]]
+Shape = tuple[int, ...]
+Size = tuple[torch.dtype, int]  # in bytes
 
 _strides = lru_cache(maxsize=1024)(row_major)
 _size, _is_cpu = attrgetter("dtype", "nbytes"), attrgetter("is_cpu")
@@ -49,54 +49,44 @@ class Tensors:
             (node.dtype, at, count_of(node), size(node))
             for node, at in zip([*loop.states, *loop.emitted, *totals], results, strict=True)
         ]
-        self._added_to = [
+        self.added_to = [
             at for at, node in enumerate(totals, self._first_sum) if node.rate is Rate.SEQUENCE
         ]
         rest: list[Any] = plan.memory.tensors[len(loop.inputs) + self._first_sum :]
         assert rest[: len(totals)] == totals
         self.prologue = Invariants(loop, rest[len(totals) :]) if rest[len(totals) :] else None
-        self._epilogue = None if totals == loop.sums else Invariants(loop, loop.sums)
+        self.epilogue = None if totals == loop.sums else Invariants(loop, loop.sums)
 
-    def checked(self, batch: Batch, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    def reads(self, batch: Batch) -> list[Size]:
+        return [(dtype, batch.counts[count] * nbytes) for dtype, count, nbytes in self._reads]
+
+    def writes(self, batch: Batch, shapes: Shapes) -> list[tuple[Shape, Shape, torch.dtype]]:
+        """The shape, strides and dtype of each."""
+        found = []
+        for dtype, at, count, size in self._writes:
+            shape = (batch.counts[count], size) if at is None else tuple(shapes[at])
+            found.append((shape, _strides(shape), dtype))
+        return found
+
+    def checked(self, inputs: Sequence[Tensor], reads: list[Size]) -> Sequence[Tensor]:
         """The inputs in plain memory."""
-        counts = batch.counts
-        sizes = [(dtype, counts[count] * nbytes) for dtype, count, nbytes in self._reads]
-        if list(map(_size, inputs)) != sizes:
-            pairs = zip(self._names, inputs, sizes, strict=True)
+        if list(map(_size, inputs)) != reads:
+            pairs = zip(self._names, inputs, reads, strict=True)
             name = next(name for name, tensor, size in pairs if _size(tensor) != size)
             raise RuntimeError(f"{name} has changed its shape or dtype since the scan began.")
         return inputs if _are_plain(inputs) else [*map(in_plain_memory, inputs)]
 
-    def read(self, batch: Batch, inputs: Sequence[Tensor]) -> tuple[Sequence[Tensor], list[Tensor]]:
-        """The checked inputs, and the values that are derived from them."""
-        inputs = self.checked(batch, inputs)
-        if not self.prologue:
-            return inputs, []
-        return inputs, [*map(Tensor.contiguous, self.prologue(batch, inputs, {}))]
-
-    def line_up(
-        self, batch: Batch, inputs: Sequence[Tensor], shapes: Shapes
-    ) -> tuple[list[Tensor], list[Tensor]]:
-        """All that the kernel is given, and those among them that it writes."""
-        counts, (inputs, derived) = batch.counts, self.read(batch, inputs)
-        written = []
-        for dtype, at, count, size in self._writes:
-            shape = (counts[count], size) if at is None else tuple(shapes[at])
-            written.append(result := empty_on_cpu(shape, _strides(shape), dtype))
-            if result.nbytes >= LEAST_HUGE_BYTES:
-                advise_huge_pages(result)
-        for at in self._added_to:
-            written[at].zero_()
-        return [*inputs, *written, *derived], written
+    def derived(self, batch: Batch, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """From inputs that have been checked."""
+        return [*map(Tensor.contiguous, self.prologue(batch, inputs, {}))] if self.prologue else []
 
     def results(
         self, batch: Batch, line: list[Tensor], written: list[Tensor], shapes: Shapes
     ) -> list[Tensor]:
-        if not self._epilogue:
-            return written
+        assert self.epilogue
         first = self._first_sum
         totals = dict(zip(self._totals, written[first:], strict=True))
-        sums = zip(self._epilogue(batch, line, totals), shapes[first:], strict=True)
+        sums = zip(self.epilogue(batch, line, totals), shapes[first:], strict=True)
         return written[:first] + [t if t.shape == shape else t.reshape(shape) for t, shape in sums]
 
 

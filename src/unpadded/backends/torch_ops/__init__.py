@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from unpadded._cached import cached
-from unpadded.backends.batch import Batch, TimeMajor, rows_of
+from unpadded.backends.batch import Batch, Outcome, Shapes, TimeMajor, rows_of
 from unpadded.backends.invariants import Invariants, without_autocast
 from unpadded.backends.torch_ops.running import Running, add_to_total
 from unpadded.backends.torch_ops.steps import Steps
@@ -58,12 +58,8 @@ class TorchLoop:
         return list_loop(self.loop, self.phases)
 
     def __call__(
-        self,
-        batch: Batch,
-        inputs: Sequence[Tensor],
-        shapes: Sequence[Sequence[int]],
-        saved: Sequence[Tensor],
-    ) -> tuple[list[Tensor], list[Tensor]]:
+        self, batch: Batch, inputs: Sequence[Tensor], shapes: Shapes, saved: Sequence[Tensor]
+    ) -> Outcome:
         loop = self.loop
         layout, given = batch.time_major, dict(zip(loop.inputs, inputs, strict=True))
         fixed = dict(zip(self._fixed, self._prologue(batch, inputs, {}), strict=True))

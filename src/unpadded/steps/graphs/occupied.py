@@ -11,13 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unpadded.backends.batch import Batch, count_of, owners_of
+from unpadded.backends.batch import Batch, Outcome, Shapes, count_of, owners_of
 from unpadded.compiler.stage import Loop
 from unpadded.ragged.offsets import offsets_from_lengths
 
 Tensors = Sequence[Tensor]
-Shapes = Sequence[Sequence[int]]
-Outcome = tuple[list[Tensor], list[Tensor]]  # a loop's results, and what it has saved
 
 
 def on_occupied_sequences(

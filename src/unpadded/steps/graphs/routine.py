@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unpadded.backends.batch import Batch
+from unpadded.backends.batch import Batch, Outcome, Shapes
 from unpadded.backends.torch_ops import TorchLoop
 from unpadded.compiler.ir import Rate
 from unpadded.compiler.refusal import Refusal
@@ -22,7 +22,7 @@ from unpadded.export.graph_program import GraphProgram
 from unpadded.steps.compiling import compiling
 from unpadded.steps.executable import BACKENDS, cpu_backend
 from unpadded.steps.frozen_runner import failed_check
-from unpadded.steps.graphs.occupied import Outcome, Shapes, Tensors, on_occupied_sequences
+from unpadded.steps.graphs.occupied import Tensors, on_occupied_sequences
 
 
 class Routine:

@@ -8,9 +8,10 @@ from contextlib import AbstractContextManager
 import numpy as np
 from torch import Tensor
 
-from unpadded.backends.batch import Batch, rows_of
+from unpadded.backends.batch import Batch, Outcome, Shapes, rows_of
 from unpadded.backends.cpu.lanes.widen import is_narrow, saves_little, widened
-from unpadded.backends.cpu.native import NativeLoop, order_of
+from unpadded.backends.cpu.launch import order_of
+from unpadded.backends.cpu.native import NativeLoop
 from unpadded.backends.cpu.plan import KernelPlan
 from unpadded.backends.cpu.plan.lanes import LANES
 from unpadded.backends.cpu.plan.memory import pitch_of
@@ -20,9 +21,6 @@ from unpadded.compiler.stage import Loop
 
 LEAST_TOKENS = 2**12  # that repay a second kernel's Python
 LEAST_BUSY_LANES = LANES // 2  # on average
-
-Shapes = Sequence[Sequence[int]]
-Outcome = tuple[list[Tensor], list[Tensor]]
 
 
 class LanedLoop(NativeLoop):
@@ -40,23 +38,19 @@ class LanedLoop(NativeLoop):
             self._token_bytes = max(self._token_bytes, -(-group_bytes // LEAST_BUSY_LANES))
 
     def __call__(
-        self,
-        batch: Batch,
-        inputs: Sequence[Tensor],
-        shapes: Shapes,
-        saved: Sequence[Tensor],
-        nbytes: int = 0,
+        self, batch: Batch, inputs: Sequence[Tensor], shapes: Shapes, saved: Sequence[Tensor]
     ) -> Outcome:
-        nbytes = self.saved_bytes(batch.tokens, batch.sequences)
-        if batch.tokens < LEAST_TOKENS or not self._goes_in_lanes(batch, saved, nbytes):
-            return super().__call__(batch, inputs, shapes, saved, nbytes)
+        if batch.tokens < LEAST_TOKENS or not self._goes_in_lanes(batch, saved):
+            return super().__call__(batch, inputs, shapes, saved)
         if not self._wide:
             with self._compiling():
-                self._wide = self._wide or _WideLoop(self._given)
-        return self._wide(batch, self.tensors.checked(batch, inputs), shapes, saved, nbytes)
+                self._wide = self._wide or _WideLoop(self._given, self.saved_bytes)
+        inputs = self.tensors.checked(inputs, self.tensors.reads(batch))
+        return self._wide(batch, inputs, shapes, saved)
 
-    def _goes_in_lanes(self, batch: Batch, saved: Sequence[Tensor], nbytes: int) -> bool:
+    def _goes_in_lanes(self, batch: Batch, saved: Sequence[Tensor]) -> bool:
         """A backward pass has to read what was saved in the order that it was written."""
+        nbytes = self.saved_bytes(batch.tokens, batch.sequences)
         if not (order_of(in_plain_memory(saved[0]), nbytes)[1] > 1 if saved else self._is_narrow):
             return False
         slots = int(np.sort(batch.lengths)[::-LANES].sum())  # each group's longest
@@ -66,9 +60,10 @@ class LanedLoop(NativeLoop):
 class _WideLoop(NativeLoop):
     """It takes and returns the tensors of the narrow loop."""
 
-    def __init__(self, narrow: Loop) -> None:
+    def __init__(self, narrow: Loop, saved_bytes: Callable[[int, int], int]) -> None:
         wide, reads = widened(narrow)
         super().__init__(wide)
+        self._saved_bytes = saved_bytes
         statics = [node for node in reads if node not in narrow.inputs]
         self._positions = list(map([*narrow.inputs, *statics].index, reads))
         self._prologue = Invariants(narrow, statics) if statics else None
@@ -79,23 +74,21 @@ class _WideLoop(NativeLoop):
     def _planned(self, loop: Loop, is_single_step: bool) -> KernelPlan:
         return KernelPlan(loop, lanes=LANES)
 
+    def saved_bytes(self, tokens: int, sequences: int) -> int:
+        return self._saved_bytes(tokens, sequences)
+
     def _slots(self, batch: Batch) -> int:
         """`LanedLoop` passes on no batch that needs more."""
         return batch.tokens // LEAST_BUSY_LANES
 
     def __call__(
-        self,
-        batch: Batch,
-        inputs: Sequence[Tensor],
-        shapes: Shapes,
-        saved: Sequence[Tensor],
-        nbytes: int = 0,
+        self, batch: Batch, inputs: Sequence[Tensor], shapes: Shapes, saved: Sequence[Tensor]
     ) -> Outcome:
         known = [*inputs, *self._prologue(batch, inputs, {})] if self._prologue else inputs
         reads, first = [known[at] for at in self._positions], self._first_sum
         if not self._epilogue:
-            return super().__call__(batch, reads, shapes, saved, nbytes)
+            return super().__call__(batch, reads, shapes, saved)
         sizes = [*shapes[:first], *((rows_of(node, batch), node.size) for node in self._totals)]
-        results, stored = super().__call__(batch, reads, sizes, saved, nbytes)
+        results, stored = super().__call__(batch, reads, sizes, saved)
         sums = self._epilogue(batch, inputs, dict(zip(self._totals, results[first:], strict=True)))
         return results[:first] + list(map(Tensor.reshape, sums, shapes[first:])), stored

@@ -70,7 +70,8 @@ class NativeSearch:
         step, states, vocabulary = self._step, self._states, self._vocabulary
         width, top_k = strategy.width(vocabulary), strategy.top_k or vocabulary
         rows, kept = batch.sequences * width, top_k if top_k < vocabulary else width
-        given, derived = step.tensors.read(batch, inputs)
+        given = step.tensors.checked(inputs, step.tensors.reads(batch))
+        derived = step.tensors.derived(batch, given)
         first = [*map(Tensor.data_ptr, given)]
         finals = [] if strategy.beam else [s.new_empty(s.shape) for s in given[1 : 1 + states]]
 
@@ -87,7 +88,7 @@ class NativeSearch:
         own = Buffers(*starts[len(self._places) :])
         widest = Batch(batch.offsets * width, False, batch.device, batch.ragged_axes)
         split = step.split(widest)
-        frame, workspace = step.frame(widest, split, addresses)
+        frame, workspace = step.frame(widest, split).filled(widest, addresses)
 
         seeds, flags = starts[1 + states] * self._has_seeds, written[-1] * self._has_flags
         kernel = Kernel(step.address, _address(frame), starts[0], seeds, written[states], flags)
