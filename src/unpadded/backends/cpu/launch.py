@@ -97,7 +97,7 @@ class Launch:
         run_to_the_end(self._kernel, frame)
         buffers.give_back(workspace)
         if tensors.epilogue:
-            return tensors.results(batch, line, written, self._shapes), stored
+            written = tensors.epilogue(batch, line, written, self._shapes)
         return written, stored
 
 

@@ -17,6 +17,7 @@ from unpadded.backends.cpu.plan.memory import totals_in_order
 from unpadded.backends.invariants import Invariants
 from unpadded.compiler.ir import Node, Rate
 from unpadded.compiler.ir.layout import row_major
+from unpadded.compiler.stage import Loop
 
 Shape = tuple[int, ...]
 Size = tuple[torch.dtype, int]  # in bytes
@@ -39,23 +40,21 @@ class Tensors:
 
         self._names = [node.name for node in loop.inputs]
         self._reads = [(n.dtype, count_of(n), size(n) * n.dtype.itemsize) for n in loop.inputs]
-        self._totals, self._first_sum = totals, len(loop.states) + len(loop.emitted)
+        first_sum = len(loop.states) + len(loop.emitted)
         # The position of the result whose shape each has, if it is one.
-        results: list[int | None] = [*range(self._first_sum)]
-        results += [
-            self._first_sum + loop.sums.index(n) if n in loop.sums else None for n in totals
-        ]
+        results: list[int | None] = [*range(first_sum)]
+        results += [first_sum + loop.sums.index(n) if n in loop.sums else None for n in totals]
         self._writes = [
             (node.dtype, at, count_of(node), size(node))
             for node, at in zip([*loop.states, *loop.emitted, *totals], results, strict=True)
         ]
         self.added_to = [
-            at for at, node in enumerate(totals, self._first_sum) if node.rate is Rate.SEQUENCE
+            at for at, node in enumerate(totals, first_sum) if node.rate is Rate.SEQUENCE
         ]
-        rest: list[Any] = plan.memory.tensors[len(loop.inputs) + self._first_sum :]
+        rest: list[Any] = plan.memory.tensors[len(loop.inputs) + first_sum :]
         assert rest[: len(totals)] == totals
         self.prologue = Invariants(loop, rest[len(totals) :]) if rest[len(totals) :] else None
-        self.epilogue = None if totals == loop.sums else Invariants(loop, loop.sums)
+        self.epilogue = None if totals == loop.sums else Epilogue(loop, totals)
 
     def reads(self, batch: Batch) -> list[Size]:
         return [(dtype, batch.counts[count] * nbytes) for dtype, count, nbytes in self._reads]
@@ -80,13 +79,20 @@ class Tensors:
         """From inputs that have been checked."""
         return [*map(Tensor.contiguous, self.prologue(batch, inputs, {}))] if self.prologue else []
 
-    def results(
-        self, batch: Batch, line: list[Tensor], written: list[Tensor], shapes: Shapes
+
+class Epilogue:
+    """Turns what a kernel has written, which ends in these `totals`, into its loop's results."""
+
+    def __init__(self, loop: Loop, totals: Sequence[Node]) -> None:
+        self.totals, self.first = totals, len(loop.states) + len(loop.emitted)
+        self._sums = Invariants(loop, loop.sums)
+
+    def __call__(
+        self, batch: Batch, inputs: Sequence[Tensor], written: list[Tensor], shapes: Shapes
     ) -> list[Tensor]:
-        assert self.epilogue
-        first = self._first_sum
-        totals = dict(zip(self._totals, written[first:], strict=True))
-        sums = zip(self.epilogue(batch, line, totals), shapes[first:], strict=True)
+        first = self.first
+        totals = dict(zip(self.totals, written[first:], strict=True))
+        sums = zip(self._sums(batch, inputs, totals), shapes[first:], strict=True)
         return written[:first] + [t if t.shape == shape else t.reshape(shape) for t, shape in sums]
 
 

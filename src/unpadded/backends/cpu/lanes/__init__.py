@@ -15,7 +15,7 @@ from unpadded.backends.cpu.native import NativeLoop
 from unpadded.backends.cpu.plan import KernelPlan
 from unpadded.backends.cpu.plan.lanes import LANES
 from unpadded.backends.cpu.plan.memory import pitch_of
-from unpadded.backends.cpu.tensors import in_plain_memory
+from unpadded.backends.cpu.tensors import Epilogue, in_plain_memory
 from unpadded.backends.invariants import Invariants
 from unpadded.compiler.stage import Loop
 
@@ -67,9 +67,7 @@ class _WideLoop(NativeLoop):
         statics = [node for node in reads if node not in narrow.inputs]
         self._positions = list(map([*narrow.inputs, *statics].index, reads))
         self._prologue = Invariants(narrow, statics) if statics else None
-        self._totals = narrow.totals
-        self._epilogue = None if narrow.totals == narrow.sums else Invariants(narrow, narrow.sums)
-        self._first_sum = len(narrow.states) + len(narrow.emitted)
+        self._epilogue = None if narrow.totals == narrow.sums else Epilogue(narrow, narrow.totals)
 
     def _planned(self, loop: Loop, is_single_step: bool) -> KernelPlan:
         return KernelPlan(loop, lanes=LANES)
@@ -85,10 +83,9 @@ class _WideLoop(NativeLoop):
         self, batch: Batch, inputs: Sequence[Tensor], shapes: Shapes, saved: Sequence[Tensor]
     ) -> Outcome:
         known = [*inputs, *self._prologue(batch, inputs, {})] if self._prologue else inputs
-        reads, first = [known[at] for at in self._positions], self._first_sum
-        if not self._epilogue:
+        reads = [known[at] for at in self._positions]
+        if not (epilogue := self._epilogue):
             return super().__call__(batch, reads, shapes, saved)
-        sizes = [*shapes[:first], *((rows_of(node, batch), node.size) for node in self._totals)]
-        results, stored = super().__call__(batch, reads, sizes, saved)
-        sums = self._epilogue(batch, inputs, dict(zip(self._totals, results[first:], strict=True)))
-        return results[:first] + list(map(Tensor.reshape, sums, shapes[first:])), stored
+        sizes = [*shapes[: epilogue.first], *((rows_of(n, batch), n.size) for n in epilogue.totals)]
+        written, stored = super().__call__(batch, reads, sizes, saved)
+        return epilogue(batch, inputs, written, shapes), stored
