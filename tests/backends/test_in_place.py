@@ -76,6 +76,11 @@ def filled(x, line, at):
     return x * read(line, at + 1), line.masked_fill((at == torch.arange(SLOTS))[..., None], 0.5)
 
 
+def masked_by_one_of_two_short_integers(x, line, at):
+    mask = torch.arange(SLOTS, dtype=torch.int32) == torch.cat([at, at - 2], 1).int()[:, 1:]
+    return x * read(line, at - 3), torch.where(mask[..., None], x, line)
+
+
 def along_a_later_axis(x, line, at):
     rows, channels = torch.arange(len(x)), line.view(-1, WIDTH, SLOTS).clone()
     channels[rows, :, at[:, 0] % SLOTS] = x[:, 0] + channels[rows, :, (at[:, 0] - 4) % SLOTS].sin()
@@ -109,7 +114,7 @@ def shifted_twice(x, line, at):
 
 
 IN_PLACE = [echo, taps_after_the_write, indexed, two_writes_and_a_sum, interpolated]
-IN_PLACE += [masked, filled, along_a_later_axis]
+IN_PLACE += [masked, masked_by_one_of_two_short_integers, filled, along_a_later_axis]
 SHIFTS = [prepended, appended_and_trimmed, shifted_by_channel, rolled_and_written]
 IN_PLACE += SHIFTS
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import unpadded as up
-from reference import BACKENDS, assert_close, assert_matches_reference, one_at_a_time, randn
+from reference import BACKENDS, assert_close, assert_matches_reference, one_at_a_time, ragged, randn
 
 pytestmark = pytest.mark.parametrize("backend", BACKENDS)
 
@@ -103,6 +103,31 @@ def test_inputs_that_the_step_ignores_get_no_gradient(backend):
 
     xs, init = (randn(2, 3, 4), randn(2, 3, 1)), (randn(2, 4), randn(2, 5))
     assert_matches_reference(step, xs, init, backend=backend, static=randn(2, 6))
+
+
+ZERO_SLOPES = {
+    "sign": lambda x, static: x * static.sign(),
+    "dropped by a slice": lambda x, static: torch.cat([static, x], 1)[:, 2:],
+    "sign of a product": lambda x, static: x * (static * static[:, :1]).sign(),
+    "no width": lambda x, static: x + static[:, :0].sum(1, keepdim=True),
+}
+
+
+@pytest.mark.parametrize("name", ZERO_SLOPES)
+def test_a_static_may_have_a_gradient_of_zero(name, backend):
+    def step(x, h, static):
+        return ZERO_SLOPES[name](x, static) * h, h + x
+
+    options = {"static": randn(3, 2), "backend": backend}
+    assert_matches_reference(step, randn(3, 4, 2), randn(3, 2), **options)
+
+
+def test_a_ragged_static_may_have_a_gradient_of_zero(backend):
+    def step(x, h, memory):
+        return None, h * x + memory.sign().sum(1)
+
+    options = {"static": ragged(2, lengths=[2, 5, 1]), "backend": backend}
+    assert_matches_reference(step, randn(3, 4, 2), randn(3, 2), **options)
 
 
 @pytest.mark.parametrize("name", ["x", "h", "gate", "w"])

@@ -289,3 +289,9 @@ def test_step_that_moves_its_weights_itself_runs_eagerly():
     with pytest.warns(up.FallbackWarning):
         _, final = up.scan(lambda x, h: (None, h * weight.to(h)), xs, xs[:, 0])
     assert final.is_meta
+
+
+@pytest.mark.parametrize("lengths", [[2, 0, 4], (2, 0, 4)])
+def test_a_ragged_may_be_made_of_fake_tensors(lengths):
+    with FakeTensorMode():
+        assert up.Ragged.from_lengths(torch.ones(6, 3), lengths).lengths.shape == (3,)

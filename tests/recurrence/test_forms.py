@@ -116,6 +116,18 @@ def test_lengths_that_do_not_fit_are_refused():
     xs.offsets[1] = 99
     with pytest.raises(ValueError, match="offsets must never decrease"):
         up.scan(cell, xs, init)
+    xs.offsets.data = torch.tensor([0.0, 2.0, 2.0, 6.0])
+    with pytest.raises(ValueError, match="offsets must be an int64 tensor"):
+        up.scan(cell, xs, init)
+
+
+def test_the_final_state_has_the_keys_of_its_own_call():
+    def step(x, state):
+        return None, {key: h + x for key, h in state.items()}
+
+    for key in (1, 1, True):
+        (found,) = up.scan(step, randn(1, 2), {key: randn(1)})[1]
+        assert found is key
 
 
 @pytest.mark.filterwarnings("ignore::unpadded.FallbackWarning")

@@ -4,7 +4,6 @@ This runs on every call of a scan. So it uses NumPy, since a small torch op cost
 much, and passes a few valid numbers without even that.
 """
 
-from array import array
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any, TypeAlias
@@ -47,7 +46,7 @@ def offsets_tensor(lengths: Integers, total: int) -> Tensor:
     if type(lengths) is list and len(lengths) <= FEW and set(map(type, lengths)) == {int}:
         sums = list(accumulate(lengths, initial=0))
         if sums[-1] == total and sums == sorted(sums):
-            return torch.frombuffer(array("q", sums), dtype=torch.int64)
+            return torch.from_numpy(np.array(sums, np.int64))
     offsets = offsets_from_lengths(read_integers(lengths, "lengths"))
     if offsets[-1] != total:
         raise ValueError(f"lengths must sum to len(values), {total}, but sum to {offsets[-1]}.")

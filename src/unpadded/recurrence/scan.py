@@ -89,7 +89,7 @@ def scan(
         if type(step) is FrozenStep and backend == "auto":
             return _scan_by_form(step, xs, init, static, bool(reverse))
         if static is None and checkpoint is None and type(level) is int:
-            key, parts = warm.key_and_leaves(xs, init, bool(reverse))
+            key, parts = warm.take_apart(xs, init, bool(reverse))
             if (form := warm.forms.get(key)) and (result := form.run(step, backend, *parts)):
                 return result
     call = Call(step, xs, init, static, reverse, level)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from unpadded import _torch
-from unpadded._tree import flatten
+from unpadded._tree import Tree, flatten
 from unpadded.backends.batch import Batch
 from unpadded.compiler.record import Arguments, is_intercepting
 from unpadded.compiler.refusal import is_about_values
@@ -36,8 +36,8 @@ _values = attrgetter("values")
 forms: dict[Hashable, ScanForm] = {}
 
 
-def key_and_leaves(xs: Any, init: Any, reverse: bool) -> tuple[Hashable, Sequence[list[Any]]]:
-    """The key of a call's form, or `None`. The leaves are its `Ragged`s, tokens and states."""
+def take_apart(xs: Any, init: Any, reverse: bool) -> tuple[Hashable, Sequence[Any]]:
+    """The key of a call's form, or `None`, and the arguments that `ScanForm.run` ends with."""
     if is_intercepting() or _torch.is_transforming() or _torch.is_profiling():
         return None, ()
     (tokens, x_tree), (states, state_tree) = flatten(xs), flatten(init)
@@ -48,7 +48,7 @@ def key_and_leaves(xs: Any, init: Any, reverse: bool) -> tuple[Hashable, Sequenc
         key = x_tree, state_tree, modes, not raggeds, *map(_traits, tokens + states)
     except (AttributeError, RuntimeError):  # a leaf is no plain tensor: a Ragged has no layout
         return None, ()
-    return key, (raggeds, tokens, states)
+    return key, (raggeds, tokens, states, state_tree)
 
 
 def remember(key: Hashable, call: Call, compiled: CompiledStep) -> None:
@@ -74,7 +74,13 @@ class ScanForm:
         self._offsets = call.batch.offsets.tolist()
 
     def run(
-        self, step: Step, backend: str, raggeds: list[Ragged], xs: list[Any], states: list[Any]
+        self,
+        step: Step,
+        backend: str,
+        raggeds: list[Ragged],
+        xs: list[Any],
+        states: list[Any],
+        state_tree: Tree,
     ) -> tuple[Any, Any] | None:
         function, pinned, backend, keeps_effects = unwrapped(step, backend)
         if backend != "auto" and backend != "native":
@@ -105,13 +111,14 @@ class ScanForm:
             ys = [*map(unchecked, ys, repeat(raggeds[-1].offsets))]
         else:
             ys = [torch.unflatten(y, 0, xs[0].shape[:2]) for y in ys]
-        return y_tree.build(ys), self._trees[1].build(final)
+        return y_tree.build(ys), state_tree.build(final)
 
     def _batch_of(self, raggeds: list[Ragged]) -> Batch | None:
         """The key tells how many tokens they have, but not how those are cut."""
-        cuts = [ragged.offsets.tolist() for ragged in raggeds]
-        if cuts.count(self._offsets) == len(cuts):
+        cuts = [r.offsets.tolist() for r in raggeds if r.offsets.dtype is torch.int64]
+        if cuts.count(self._offsets) == len(raggeds):
             return self.batch
-        if cuts.count(cuts[0]) < len(cuts) or raggeds[0].offsets.numel() != len(self._offsets):
+        offsets = checked_offsets(raggeds[0])
+        if len(offsets) != len(self._offsets) or cuts.count(cuts[0]) < len(raggeds):
             return None
-        return Batch(checked_offsets(raggeds[0]), self.batch.reverse, self.batch.device, {})
+        return Batch(offsets, self.batch.reverse, self.batch.device, {})

@@ -56,7 +56,7 @@ def summed(root: Node, rate: Rate, computed: Collection[Node]) -> Node:
 
 def _total(node: Node, rate: Rate, computed: Collection[Node]) -> Generator[_Sum, Node, Node]:
     """Yields each sum that this one is made from, and is sent its node."""
-    if node.is_zero:
+    if node.is_zero and rate is Rate.WEIGHT:  # a static's zeros need a row for each sequence
         return node
     moving = () if node in computed else _summable_args(node)
     if not moving:

@@ -75,7 +75,7 @@ def _is_apart(product: Any, earlier: Statement) -> bool:
 
 class _Passes:
     def __init__(self, rows: Rows, phase: KernelPhase) -> None:
-        self.rows, (self.frame, self.span) = rows, rows
+        self.rows, self.frame, self.span = rows, rows.frame, rows.span
         self.f, self.plan = self.frame.f, self.frame.plan
         self.is_descending = self.plan.is_descending(phase)
         self.slice = Slice(self.span.slice, self.plan.slices if phase.is_stepped else 1)

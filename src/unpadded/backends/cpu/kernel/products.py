@@ -37,7 +37,7 @@ class _Axis(NamedTuple):
 
 class Products:
     def __init__(self, rows: Rows) -> None:
-        self.rows, (self.frame, self.span) = rows, rows
+        self.rows, self.frame, self.span = rows, rows.frame, rows.span
         self.f, self.plan = self.frame.f, self.frame.plan
         self._is_odd = (self.span.step + self.frame.address[Header.ROUND]) & 1
 

@@ -75,9 +75,8 @@ class KernelPlan:
         # What is saved lies in the order of the schedule, so both passes must have the same one.
         is_large = self.replayed or (not loop.saved and large_states(loop))
         self.is_by_segment = bool(is_large) and lanes == 1  # widening makes any state look large
-        loop = normalize(
-            loop if self.replayed else in_place(loop, lanes == 1 and not is_single_step)
-        )
+        may_shift = lanes == 1 and not is_single_step
+        loop = normalize(loop if self.replayed else in_place(loop, may_shift))
         loop, self.folded = fold_weights(loop) if is_packed else (loop, [])
         loop, self.phases, self.statements, slicing = self._staged(loop, len(loop.states) - own)
         self.slices, self.bundles = slicing

@@ -5,6 +5,8 @@ An *update* writes into the memory of its `base`, which is a state or another up
 
 - a scatter with more arguments, `(values, index, base, *readers)`;
 - a shift, `(base, *parts, *readers)`. What it keeps stays where it is, and the state's start moves.
+
+A *tap* is a view of a few slots of a base.
 """
 
 from __future__ import annotations
@@ -36,6 +38,7 @@ def distance_moved(last: Node) -> int:
 
 def in_place(loop: Loop, may_shift: bool) -> Loop:
     for at, state in enumerate(loop.states):
+        # No other elementwise op can turn out to be an update.
         if loop.next_states[at].kind != "map" or loop.next_states[at].is_map("add", "where"):
             rewrite = partial(build.rewrite, rule=partial(_as_update, state, may_shift))
             updating = with_plain_slots(loop, state.size).rewritten(rewrite)
@@ -126,7 +129,7 @@ def _after_its_readers(loop: Loop, at: int) -> Loop | None:
 
 
 def _with_copies_of_taps(loop: Loop, version: Node) -> Loop:
-    """A *tap* is a view of a few slots, which its users would otherwise read at any time."""
+    """Each copy becomes its tap's only user. The others might read it at any time."""
     taps = (user for user in users(loop.nodes)[version] if user.kind == "view")
     copies = {tap: build.apply("copy", tap) for tap in taps}
     return loop.rewritten(partial(build.substitute, replacements=copies)) if copies else loop

@@ -24,14 +24,14 @@ from unpadded.compiler.stage.loop import DWARFS
 def with_plain_slots(loop: Loop, size: int) -> Loop:
     """For the buffers of so many elements."""
 
-    def rule(forms: Sequence[Callable[[Node], Node | None]], node: Node) -> Node:
+    def first_of(rules: Sequence[Callable[[Node], Node | None]], node: Node) -> Node:
         is_buffer = any(n.varies and n.size == size for n in (node, *(a.base for a in node.args)))
-        found = (form(node) for form in forms if is_buffer and not node.domain)
+        found = (rule(node) for rule in rules if is_buffer and not node.domain)
         return next(filter(None, found), node)
 
     others = _masked_write, _trimmed, _gathered, _written, _scattered, _padded
-    for forms in ((_masked_sum,), others):  # or the mask of a sum would be taken for a write
-        loop = loop.rewritten(partial(build.rewrite, rule=partial(rule, forms)))
+    for rules in ((_masked_sum,), others):  # or the mask of a sum would be taken for a write
+        loop = loop.rewritten(partial(build.rewrite, rule=partial(first_of, rules)))
     return loop
 
 
@@ -157,16 +157,22 @@ def _as_masked(node: Node) -> _Masked | None:
     if not node.is_map("where") or not (mask := node.args[0].window[0]).is_map("eq", "ne"):
         return None
     sides = (build.view(side, node.args[0].window[1]).window for side in mask.args)
-    (labels, layout), (row, _) = sorted(sides, key=lambda side: side[0].varies)
+    (labels, layout), (position, window) = sorted(sides, key=lambda side: side[0].varies)
     rows, width = labels.size, node.size // labels.size
-    if row.size > 1 or not row.varies or labels is not build.literal(torch.arange(rows)):
+    if not position.varies or any(window.strides):
         return None
-    if rows < DWARFS or layout != Layout.of([rows, width], [1, 0]):
+    if rows < DWARFS or layout != Layout.of([rows, width], [1, 0]) or not _counts_up(labels):
         return None
+    row = build.view(position, Layout.of([1], [1], window.offset))
     low, high = (build.constant(edge, 1, row.dtype) for edge in (0, rows - 1))
     kept = build.apply("minimum", build.apply("maximum", row, low), high)
     chosen, rest = node.args[1:] if mask.op == "eq" else node.args[:0:-1]
     return _Masked(kept, build.apply("eq", kept, row), width, chosen, rest)
+
+
+def _counts_up(labels: Node) -> bool:
+    numbers = (torch.arange(labels.size, dtype=dtype) for dtype in (torch.int64, torch.int32))
+    return labels in map(build.literal, numbers)
 
 
 def _masked_write(node: Node) -> Node | None:
