@@ -108,6 +108,23 @@ def rolled_and_written(x, line, at):
     return x * read(line, 3 * at), line
 
 
+def dilated(x, line, at):
+    """The stride does not divide the length, since there is a tap at either end."""
+    line = torch.cat([line[:, 1:], x], 1)
+    return (line[:, ::7].sin() * x).sum(1), line
+
+
+def dilated_by_channel(x, line, at):
+    channels = torch.cat([line.view(-1, WIDTH, SLOTS)[..., 1:], x.mT], 2)
+    return (channels[..., ::7].sin() * x.mT).sum(2), channels.view_as(line)
+
+
+def written_with_a_stride(x, line, at):
+    y, line = x * read(line, at), line.clone()
+    line[:, 3::11] = y
+    return y, line
+
+
 def shifted_twice(x, line, at):
     line = written(torch.cat([x, line[:, :-1]], 1), at, x.sin())
     return read(line, at + 1), torch.cat([line[:, 2:], x, x], 1)
@@ -115,7 +132,9 @@ def shifted_twice(x, line, at):
 
 IN_PLACE = [echo, taps_after_the_write, indexed, two_writes_and_a_sum, interpolated]
 IN_PLACE += [masked, masked_by_one_of_two_short_integers, filled, along_a_later_axis]
+IN_PLACE += [written_with_a_stride]
 SHIFTS = [prepended, appended_and_trimmed, shifted_by_channel, rolled_and_written]
+SHIFTS += [dilated, dilated_by_channel]
 IN_PLACE += SHIFTS
 
 

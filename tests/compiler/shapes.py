@@ -64,6 +64,7 @@ def buffer_step(rng):
         mask = f"(torch.arange({slots}) == ({slot})[:, None]).unsqueeze({3 - axis})"
         indices = rows.replace(" :,", " None,")
         tap, pair = rng.randrange(slots), f"{value}, {value}.cos()"
+        strided = f"{value}.expand_as(h0)[:, {skipped}{tap}::7]"
         reads = (
             f"({{a}}.gather({axis}, {index}) + {value}).tanh()",
             f"{{a}}[{rows}].unsqueeze({axis}) * {value}",
@@ -78,6 +79,7 @@ def buffer_step(rng):
             f"torch.ops.aten.index_put({{a}}, [{indices}], {value}.squeeze({axis}))",
             f"torch.where({mask}, {value}, {{a}})",
             f"{{a}}.slice_scatter({value}, {axis}, {tap}, {tap + 1})",
+            f"{{a}}.slice_scatter({strided}, {axis}, {tap}, None, 7)",
             f"torch.cat([{value}, {{a}}[:, {skipped}:-1]], {axis})",
             f"torch.cat([{{a}}, {pair}], {axis})[:, {skipped}2:]",
             f"{{a}}.roll({rng.choice((-1, 1, 3))}, {axis})",

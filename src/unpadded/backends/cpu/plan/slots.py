@@ -29,7 +29,7 @@ def with_plain_slots(loop: Loop, size: int) -> Loop:
         found = (rule(node) for rule in rules if is_buffer and not node.domain)
         return next(filter(None, found), node)
 
-    others = _masked_write, _trimmed, _gathered, _written, _scattered, _padded
+    others = _masked_write, _trimmed, _gathered, _strided, _written, _scattered, _padded
     for rules in ((_masked_sum,), others):  # or the mask of a sum would be taken for a write
         loop = loop.rewritten(partial(build.rewrite, rule=partial(first_of, rules)))
     return loop
@@ -55,6 +55,31 @@ def _gathered(node: Node) -> Node | None:
     source, layout = node.args[0].window
     rows = _rows_under(layout, node.args[1], node.inner, source.size)
     return rows and build.gather(source, *rows)
+
+
+def _strided(node: Node) -> Node | None:
+    """A write to slots that lie apart, which is recorded as a list of where every slot is from."""
+    if node.kind != "gather" or (whole := node.args[0]).kind != "concat":
+        return None
+    index, edges = node.args[1], build.part_edges(whole)
+    is_listed = index.is_map("check_index") and index.args[0].kind == "literal"
+    if not is_listed or (node.inner, whole.outer) != (1, 1) or node.size not in edges[:-1]:
+        return None
+    origins = torch.frombuffer(bytearray(index.args[0].data), dtype=torch.int64)
+    (places,) = (origins != torch.arange(node.size)).nonzero(as_tuple=True)
+    if len(places) > node.size // DWARFS or (origins[places] < node.size).any():
+        return None
+    split = edges.index(node.size)
+    base, new = build.concat(whole.args[:split]), build.concat(whole.args[split:])
+    values = build.gather(new, build.literal(origins[places] - node.size), 1)
+    return _put(base, values, build.literal(places), 1)
+
+
+def _put(base: Node, values: Node, index: Node, inner: int) -> Node:
+    """A write to rows that differ. Into zeros it is a scatter, which can be added in place."""
+    if base.is_zero:
+        return build.scatter("sum", values, index, base.size // inner, inner)
+    return build.overwrite(base, values, index, inner)
 
 
 def _written(node: Node) -> Node | None:
@@ -176,12 +201,8 @@ def _counts_up(labels: Node) -> bool:
 
 
 def _masked_write(node: Node) -> Node | None:
-    if not (masked := _as_masked(node)):
-        return None
-    if masked.rest.is_zero:
-        rows = node.size // masked.width
-        return build.scatter("sum", masked.slot(), masked.row, rows, masked.width)
-    return build.overwrite(masked.rest, masked.slot(), masked.row, masked.width)
+    masked = _as_masked(node)
+    return masked and _put(masked.rest, masked.slot(), masked.row, masked.width)
 
 
 def _masked_sum(node: Node) -> Node | None:
