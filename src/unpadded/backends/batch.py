@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from operator import sub
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -18,6 +19,7 @@ from unpadded.compiler.stage import Loop, Phase
 IndexArray = NDArray[np.int64]
 Shapes = Sequence[tuple[int, ...]]
 Outcome = tuple[list[Tensor], list[Tensor]]  # a loop's results, and what it has saved
+_FEW = 64  # lengths, which Python goes through sooner than a NumPy that has left the cache
 
 
 class SortedAxis(NamedTuple):
@@ -68,6 +70,12 @@ class Batch:
     @cached
     def lengths(self) -> IndexArray:
         return self.offsets[1:] - self.offsets[:-1]
+
+    def longest(self) -> int:
+        if self.sequences > _FEW:
+            return int(self.lengths.max())
+        offsets: list[int] = self.offsets.tolist()
+        return int(max(map(sub, offsets[1:], offsets)))
 
     def rows(self) -> Rows:
         """A row for each sequence."""

@@ -56,7 +56,7 @@ class Splitter:
         parts = min(threads, rows, work // _WAKING_A_THREAD)
         if self._lanes > 1:  # a widened loop has no product for a team to share
             return parts, 1
-        steps = 1 if self._is_single_step else int(batch.lengths.max())
+        steps = 1 if self._is_single_step else batch.longest()
         by_rows = max(work / parts, steps * token) + steps * self._step
         shared = batch.tokens * self._shared + steps * self._step
         serial = work - batch.tokens * self._shared + steps * self._forks * _HANDING_OVER
