@@ -19,7 +19,7 @@ from unpadded.backends.cpu.kernel.frame import Header, Status
 from unpadded.backends.cpu.tensors import Tensors
 from unpadded.compiler.ir.evaluate import division_error, index_error
 
-Kernel = Callable[[int], int]  # from the address of a frame to a `Status`
+EntryPoint = Callable[[int], int]  # from the address of a frame to a `Status`
 Order = ctypes.c_int32 * 2  # follows the saved bytes: the parts and lanes that they are ordered by
 ORDER_BYTES = ctypes.sizeof(Order)
 SPOILED = (
@@ -41,15 +41,14 @@ class BlankFrame:
         self._fill = struct.Struct(f"{blanks}q").pack_into
 
     def filled(
-        self, batch: Batch, addresses: list[int], saved: int = 0
-    ) -> tuple[array[int], buffers.Buffer]:
-        """With the workspace that it points to."""
+        self, batch: Batch, addresses: list[int], workspace: int, saved: int = 0, round: int = 0
+    ) -> array[int]:
         for axis in self._ragged_axes:
             addresses = [*addresses, batch.ragged_axes[axis].ctypes.data]
-        frame, workspace = self._blank[:], buffers.take(self.workspace_bytes)
-        self._fill(frame, _FIRST_ADDRESS, saved, workspace.address, 0, 0, *addresses)
+        frame = self._blank[:]
+        self._fill(frame, _FIRST_ADDRESS, saved, workspace, 0, round, *addresses)
         frame.frombytes(batch.offsets.tobytes())
-        return frame, workspace
+        return frame
 
 
 class Launch:
@@ -60,7 +59,7 @@ class Launch:
 
     def __init__(
         self,
-        kernel: Kernel,
+        kernel: EntryPoint,
         frame: BlankFrame,
         tensors: Tensors,
         batch: Batch,
@@ -85,15 +84,14 @@ class Launch:
             buffers.advise_huge_pages(written[at])
         for at in tensors.added_to:
             written[at].zero_()
-        line = [*inputs, *written]
-        if tensors.prologue:
-            line += tensors.derived(batch, inputs)
+        line = [*inputs, *written, *tensors.derived(batch, inputs)]
         if self._stored:
             nbytes, order = self._stored
             stored = [buffers.lend(nbytes)]
             saved = stored[0].data_ptr()
             ctypes.memmove(saved + nbytes - ORDER_BYTES, order, ORDER_BYTES)
-        frame, workspace = self._frame.filled(batch, [*map(Tensor.data_ptr, line)], saved)
+        workspace = buffers.take(self._frame.workspace_bytes)
+        frame = self._frame.filled(batch, [*map(Tensor.data_ptr, line)], workspace.address, saved)
         run_to_the_end(self._kernel, frame)
         buffers.give_back(workspace)
         if tensors.epilogue:
@@ -101,7 +99,7 @@ class Launch:
         return written, stored
 
 
-def run_to_the_end(kernel: Kernel, frame: array[int]) -> None:
+def run_to_the_end(kernel: EntryPoint, frame: array[int]) -> None:
     while (status := kernel(frame.buffer_info()[0])) == _PAUSED:
         pass
     if status:

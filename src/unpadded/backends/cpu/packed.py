@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import itertools
-import struct
 from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
 from unpadded.backends.batch import Batch
 from unpadded.backends.cpu import buffers
-from unpadded.backends.cpu.kernel.frame import Header
 from unpadded.backends.cpu.launch import run_to_the_end
 from unpadded.backends.cpu.native import NativeLoop
 from unpadded.backends.cpu.panels import with_panels
@@ -46,13 +44,8 @@ class PackedLoop(NativeLoop):
     def launcher(self, batch: Batch) -> Callable[[list[int], Sequence[Tensor]], None]:
         """Runs batches like this one on the calling thread, from the addresses of the inputs into
         the results. It checks nothing, and the loop may have no prologue."""
-        tensors = len(self._plan.memory.tensors)
-        unfilled = self.frame(batch, ALONE)
-        (blank, sized), nbytes = unfilled.filled(batch, [0] * tensors), unfilled.workspace_bytes
-        buffers.give_back(sized)
-        weights = [weight.data_ptr() for weight in self.weights]
-        # The workspace, the owners and the round end the header, and the tensors follow them.
-        fill, start = struct.Struct(f"{3 + tensors}q").pack_into, 8 * Header.WORKSPACE
+        blank, weights = self.frame(batch, ALONE), [weight.data_ptr() for weight in self.weights]
+        nbytes = blank.workspace_bytes
         workspaces, rounds, address_of = self._workspaces, self._rounds, Tensor.data_ptr
 
         def launch(inputs: list[int], results: Sequence[Tensor]) -> None:
@@ -62,8 +55,8 @@ class PackedLoop(NativeLoop):
                 workspace = buffers.take(nbytes)
             if workspace.nbytes < nbytes:
                 workspace = buffers.take(nbytes)
-            frame, outputs = blank[:], map(address_of, results)
-            fill(frame, start, workspace.address, 0, next(rounds), *inputs, *weights, *outputs)
+            addresses = [*inputs, *weights, *map(address_of, results)]
+            frame = blank.filled(batch, addresses, workspace.address, 0, next(rounds))
             run_to_the_end(self._kernel, frame)
             workspaces.append(workspace)
 

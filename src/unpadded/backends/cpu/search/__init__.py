@@ -88,7 +88,9 @@ class NativeSearch:
         own = Buffers(*starts[len(self._places) :])
         widest = Batch(batch.offsets * width, False, batch.device, batch.ragged_axes)
         split = step.split(widest)
-        frame, workspace = step.frame(widest, split).filled(widest, addresses)
+        blank = step.frame(widest, split)
+        workspace = buffers.take(blank.workspace_bytes)
+        frame = blank.filled(widest, addresses, workspace.address)
 
         seeds, flags = starts[1 + states] * self._has_seeds, written[-1] * self._has_flags
         kernel = Kernel(step.address, _address(frame), starts[0], seeds, written[states], flags)
